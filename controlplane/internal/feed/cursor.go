@@ -1,6 +1,7 @@
 package feed
 
 import (
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -24,15 +25,17 @@ type Cursor struct {
 	node   string
 	opened time.Time
 	woken  chan struct{}
-	layers layerIDs // guarded by the feed's lock
 
+	layers   atomic.Pointer[layerIDs]
 	position atomic.Uint64 // the last revision looked at
 	handed   atomic.Uint64 // the last revision that had something for the node
 }
 
 // Open returns a cursor over a node's view. It must be closed.
 func (f *Feed) Open(node string) *Cursor {
-	return &Cursor{feed: f, node: node, opened: time.Now(), woken: make(chan struct{}, 1)}
+	c := &Cursor{feed: f, node: node, opened: time.Now(), woken: make(chan struct{}, 1)}
+	c.layers.Store(&layerIDs{})
+	return c
 }
 
 // Woken signals that Next may have something.
@@ -51,10 +54,11 @@ func (c *Cursor) Snapshot() *Snapshot {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	c.unsubscribe()
-	c.layers = f.layersOf(c.node)
-	s := &Snapshot{head: f.head}
+	layers := f.layersOf(c.node)
+	c.layers.Store(&layers)
+	s := &Snapshot{head: f.log.head.Load()}
 	for _, level := range state.Levels {
-		id := c.layers[level]
+		id := layers[level]
 		if f.readers[id] == nil {
 			f.readers[id] = map[*Cursor]struct{}{}
 		}
@@ -65,8 +69,8 @@ func (c *Cursor) Snapshot() *Snapshot {
 			s.shared[level] = f.layers[id].freeze()
 		}
 	}
-	c.position.Store(f.head.number)
-	c.handed.Store(f.head.number)
+	c.handed.Store(s.head.number)
+	c.position.Store(s.head.number)
 	return s
 }
 
@@ -74,31 +78,23 @@ func (c *Cursor) Snapshot() *Snapshot {
 // messages if none concerns the node. It returns false if only a Snapshot can
 // continue: the log has moved on, or the node is in another zone.
 func (c *Cursor) Next() (_ Update, ok bool) {
-	c.feed.mu.RLock()
-	defer c.feed.mu.RUnlock()
-	revisions, complete := c.feed.after(c.position.Load())
-	if !complete {
-		return Update{}, false
-	}
 	var (
-		fragments []fragment
+		// Gathering them on the stack leaves one allocation, of the right size.
+		fragments = make([]fragment, 0, 64)
 		last      *revision
 		size      int
 		position  = c.position.Load()
 	)
-	for _, r := range revisions {
-		if _, moved := r.rezoned[c.node]; moved {
+	for r := c.feed.log.after(position); r != nil; r = c.feed.log.after(position) {
+		if _, moved := r.rezoned[c.node]; moved || r.number != position+1 {
 			return Update{}, false
 		}
 		if size >= maxUpdateBytes {
 			c.wake()
 			break
 		}
-		for _, id := range c.layers {
+		for _, id := range c.layers.Load() {
 			if part := r.parts[id]; part != nil {
-				if fragments == nil {
-					fragments = make([]fragment, 0, len(c.layers)+1)
-				}
 				fragments, last, size = append(fragments, part...), r, size+Message(part).Len()
 			}
 		}
@@ -107,7 +103,7 @@ func (c *Cursor) Next() (_ Update, ok bool) {
 	var update Update
 	if last != nil {
 		c.handed.Store(last.number)
-		update = Update{pack(append(fragments, last.commit)), last.number, last.versions}
+		update = Update{pack(slices.Concat(fragments, []fragment{last.commit})), last.number, last.versions}
 	}
 	c.position.Store(position)
 	return update, true
@@ -123,19 +119,17 @@ func (c *Cursor) OldestAfter(revision uint64) (_ time.Time, exists bool) {
 	if revision == 0 {
 		return c.opened, true
 	}
-	c.feed.mu.RLock()
-	defer c.feed.mu.RUnlock()
-	// Next stores handed first, so loading it second can only err towards behind.
+	// Handed is stored first, so loading it second can only err towards behind.
 	if position := c.position.Load(); revision >= c.handed.Load() {
 		revision = position
 	}
-	revisions, complete := c.feed.after(revision)
-	for _, r := range revisions {
-		for _, id := range c.layers {
-			if !complete || r.parts[id] != nil {
+	for r := c.feed.log.after(revision); r != nil; r = c.feed.log.after(revision) {
+		for _, id := range c.layers.Load() {
+			if r.number != revision+1 || r.parts[id] != nil {
 				return r.published, true
 			}
 		}
+		revision = r.number
 	}
 	return time.Time{}, false
 }
@@ -148,7 +142,7 @@ func (c *Cursor) Close() {
 }
 
 func (c *Cursor) unsubscribe() {
-	for _, id := range c.layers {
+	for _, id := range c.layers.Load() {
 		if delete(c.feed.readers[id], c); len(c.feed.readers[id]) == 0 {
 			delete(c.feed.readers, id)
 		}

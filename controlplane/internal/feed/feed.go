@@ -18,36 +18,21 @@ const DefaultLogBytes = 16 << 20
 
 // Feed holds every layer as of the newest revision, and the revisions before it.
 type Feed struct {
-	maxLogBytes int
+	log *log
 
-	mu       sync.RWMutex
-	layers   map[view.LayerID]*layer // none is empty
-	zones    map[string]string       // of each node that has one
-	head     *revision
-	log      []*revision // consecutive, ending with head
-	logBytes int
-	readers  map[view.LayerID]map[*Cursor]struct{}
-}
-
-// revision is one batch of changes. It is immutable once published.
-type revision struct {
-	number    uint64
-	published time.Time
-	versions  state.Versions
-	parts     map[view.LayerID][]fragment // only for layers that had readers
-	rezoned   map[string]string           // nodes that changed zone
-	commit    fragment
-	size      int
+	mu      sync.RWMutex
+	layers  map[view.LayerID]*layer // none is empty
+	zones   map[string]string       // of each node that has one
+	readers map[view.LayerID]map[*Cursor]struct{}
 }
 
 // New returns a feed that keeps about maxLogBytes of revisions.
 func New(maxLogBytes int) *Feed {
 	return &Feed{
-		maxLogBytes: maxLogBytes,
-		layers:      map[view.LayerID]*layer{},
-		zones:       map[string]string{},
-		head:        &revision{},
-		readers:     map[view.LayerID]map[*Cursor]struct{}{},
+		log:     newLog(maxLogBytes),
+		layers:  map[view.LayerID]*layer{},
+		zones:   map[string]string{},
+		readers: map[view.LayerID]map[*Cursor]struct{}{},
 	}
 }
 
@@ -58,27 +43,29 @@ func (f *Feed) Publish(outcome view.Outcome, versions state.Versions, triggers m
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	changes, changed := f.apply(outcome.Edits, triggers)
-	if !changed && f.head.number > 0 {
+	previous := f.log.head.Load().number
+	if !changed && previous > 0 {
 		return
 	}
-	r := &revision{number: f.head.number + 1, published: time.Now(), versions: versions, rezoned: outcome.Zones}
+	r := &revision{number: previous + 1, published: time.Now(), versions: versions, rezoned: outcome.Zones}
 	r.commit = encode(&pb.WatchResponse{Commit: &pb.Commit{Revision: r.number, Versions: versions.Proto()}})
 	r.parts = make(map[view.LayerID][]fragment, len(changes))
-	const overhead = 256 // of a revision, and of a part, in memory
 	r.size = overhead * (1 + len(changes) + len(r.rezoned))
 	for id, list := range changes {
 		r.parts[id] = encodeChanges(id.Level, list, f.layers[id].digest())
 		r.size += Message(r.parts[id]).Len()
-		for cursor := range f.readers[id] {
-			cursor.wake()
-		}
 	}
 	for node, zone := range outcome.Zones {
 		if f.zones[node] = zone; zone == "" {
 			delete(f.zones, node)
 		}
 	}
-	f.append(r)
+	f.log.append(r)
+	for id := range changes {
+		for cursor := range f.readers[id] {
+			cursor.wake()
+		}
+	}
 }
 
 // apply edits the layers, and returns the changes to those that have readers.
@@ -113,24 +100,6 @@ func (f *Feed) apply(edits []view.Edit, triggers map[state.Name][]time.Time) (_ 
 	return changes, changed
 }
 
-func (f *Feed) append(r *revision) {
-	f.head, f.log, f.logBytes = r, append(f.log, r), f.logBytes+r.size
-	for f.logBytes > f.maxLogBytes && len(f.log) > 1 {
-		f.logBytes -= f.log[0].size
-		f.log[0], f.log = nil, f.log[1:]
-	}
-}
-
-// after returns the revisions that follow a number. If the log has lost some of
-// them, it returns those that are left, and false.
-func (f *Feed) after(number uint64) (_ []*revision, complete bool) {
-	wanted := f.head.number - min(number, f.head.number)
-	if wanted > uint64(len(f.log)) {
-		return f.log, false
-	}
-	return f.log[uint64(len(f.log))-wanted:], true
-}
-
 // layersOf returns the layers of a node's view.
 func (f *Feed) layersOf(node string) layerIDs {
 	return layerIDs{view.ClusterLayer, {Level: state.Zone, Name: f.zones[node]}, {Level: state.Own, Name: node}}
@@ -150,7 +119,7 @@ type Stats struct {
 func (f *Feed) Stats() Stats {
 	f.mu.RLock()
 	defer f.mu.RUnlock()
-	stats := Stats{Revision: f.head.number, LogBytes: f.logBytes}
+	stats := Stats{Revision: f.log.head.Load().number, LogBytes: f.log.bytes}
 	if cluster := f.layers[view.ClusterLayer]; cluster != nil {
 		if stats.Services = cluster.Len(); cluster.Get(state.Unnamed) != nil {
 			stats.Services--
@@ -169,5 +138,6 @@ func (f *Feed) View(node string) (*state.View, uint64, state.Versions) {
 			v[level] = l.Clone()
 		}
 	}
-	return &v, f.head.number, f.head.versions
+	head := f.log.head.Load()
+	return &v, head.number, head.versions
 }

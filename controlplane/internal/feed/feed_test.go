@@ -1,7 +1,6 @@
 package feed
 
 import (
-	"bytes"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -80,7 +79,7 @@ func (f *follower) apply(sent Update) (size int) {
 	update := f.view.Begin()
 	for i, message := range sent.Messages {
 		var response pb.WatchResponse
-		err := proto.Unmarshal(bytes.Join(message, nil), &response)
+		err := proto.Unmarshal(message.Materialize(), &response)
 		for _, patch := range response.GetPatches() {
 			if err == nil {
 				err = update.Add(patch)

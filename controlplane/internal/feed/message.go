@@ -3,30 +3,25 @@ package feed
 import (
 	"slices"
 
+	"google.golang.org/grpc/mem"
+
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
 // fragment is an encoded WatchResponse. Protobuf messages concatenate, so
 // fragments that are shared and fragments that are not make one message
-// without being encoded, or even copied, again.
-type fragment = []byte
+// without being encoded, or even copied, again. Having gRPC's type saves an
+// allocation for each stream that sends one.
+type fragment = mem.Buffer
 
 // Message is one WatchResponse, in pieces that must not be changed.
-type Message []fragment
-
-// Len returns the size of the message in bytes.
-func (m Message) Len() (size int) {
-	for _, f := range m {
-		size += len(f)
-	}
-	return size
-}
+type Message = mem.BufferSlice
 
 // Encode returns a message that is not part of any revision.
 func Encode(response *pb.WatchResponse) Message { return Message{encode(response)} }
 
-func encode(response *pb.WatchResponse) fragment { return state.Marshal(response) }
+func encode(response *pb.WatchResponse) fragment { return mem.SliceBuffer(state.Marshal(response)) }
 
 func encodePatch(patch *pb.Patch) fragment {
 	return encode(&pb.WatchResponse{Patches: []*pb.Patch{patch}})
@@ -56,7 +51,7 @@ func pack(fragments []fragment) []Message {
 	var messages []Message
 	start, size := 0, 0
 	for i, f := range fragments {
-		if size += len(f); size >= state.PatchBytes || i == len(fragments)-1 {
+		if size += f.Len(); size >= state.PatchBytes || i == len(fragments)-1 {
 			messages = append(messages, fragments[start:i+1])
 			start, size = i+1, 0
 		}

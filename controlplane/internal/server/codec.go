@@ -14,13 +14,8 @@ type codec struct{ encoding.CodecV2 }
 func newCodec() codec { return codec{encoding.GetCodecV2(proto.Name)} }
 
 func (c codec) Marshal(v any) (mem.BufferSlice, error) {
-	message, encoded := v.(feed.Message)
-	if !encoded {
-		return c.CodecV2.Marshal(v)
+	if message, encoded := v.(feed.Message); encoded {
+		return message, nil
 	}
-	buffers := make(mem.BufferSlice, len(message))
-	for i, fragment := range message {
-		buffers[i] = mem.SliceBuffer(fragment)
-	}
-	return buffers, nil
+	return c.CodecV2.Marshal(v)
 }
