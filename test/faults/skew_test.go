@@ -236,7 +236,7 @@ func TestAnUpdateThatIsCutShortOrWrongRemovesNothing(t *testing.T) {
 }
 
 func TestUnderChurnAnAgentReportsAsSeldomAsItIsAsked(t *testing.T) {
-	const period, burst = 5 * time.Second, 4
+	const period, burst = 5 * time.Second, 2
 	s := newStage(t, rig.Manifests)
 	c, layer := s.startPuppet().answer(), wholeLayer(s.futureEntry(s.web, nil))
 	s.must(c.Send(&pb.WatchResponse{Heartbeat: &pb.Heartbeat{ReportPeriod: durationpb.New(period)}}))

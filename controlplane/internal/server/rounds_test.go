@@ -3,8 +3,10 @@ package server
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
+	"time"
 )
 
 func TestUnderChurnEachStreamGetsATurnEachRound(t *testing.T) {
@@ -32,4 +34,22 @@ func TestUnderChurnEachStreamGetsATurnEachRound(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestTheFirstChangeAfterAgentsJoinLeavesAtOnce(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const joining = 5000
+		var streams atomic.Int64
+		turns := make(chan struct{})
+		go dealTurns(t.Context(), turns, func() int { return int(streams.Load()) })
+		time.Sleep(time.Minute)
+		streams.Store(joining)
+		began := time.Now()
+		for range joining {
+			<-turns
+		}
+		if waited := time.Since(began); waited > 0 {
+			t.Errorf("the last of %d streams waited %s for its turn", joining, waited)
+		}
+	})
 }

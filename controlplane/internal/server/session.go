@@ -133,7 +133,7 @@ func (s *session) sendNews() error {
 
 func (s *session) sendHeartbeat() error {
 	s.stale, s.reportPeriod = s.server.stale(), reportPeriod(s.server.Fleet.Streams())
-	return s.send(feed.Encode(&pb.WatchResponse{Heartbeat: &pb.Heartbeat{Stale: s.stale, ReportPeriod: durationpb.New(s.reportPeriod)}}))
+	return s.send(feed.Encode(&pb.WatchResponse{Heartbeat: &pb.Heartbeat{Stale: s.stale, ReportPeriod: durationpb.New(spread(s.reportPeriod))}}))
 }
 
 func (s *session) sendUpdate(update feed.Update) error {

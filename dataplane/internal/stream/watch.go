@@ -55,6 +55,16 @@ func (c *Client) watch(ctx context.Context, address string, patience time.Durati
 	return ending{address, s.served, err}
 }
 
+// paceReports allows no burst once a replica asks for fewer: all its agents would burst together.
+func (s *session) paceReports(asked time.Duration) {
+	burst := reportBurst
+	if asked > reportPeriod {
+		burst = 1
+	}
+	s.reports.SetBurst(burst)
+	s.reports.SetLimit(rate.Every(min(max(asked, reportPeriod), reportHeartbeat)))
+}
+
 func (s *session) run(ctx context.Context, patience time.Duration) (err error) {
 	defer func() {
 		// gRPC reports any cancellation alike, so the cause is the better error.
@@ -97,7 +107,7 @@ func (s *session) handle(ctx context.Context, response *pb.WatchResponse) error 
 	}
 	if heartbeat := response.GetHeartbeat(); heartbeat != nil {
 		s.setStale(ctx, heartbeat.GetStale())
-		s.reports.SetLimit(rate.Every(min(max(heartbeat.GetReportPeriod().AsDuration(), reportPeriod), reportHeartbeat)))
+		s.paceReports(heartbeat.GetReportPeriod().AsDuration())
 	}
 	if s.served && s.stopLooking == nil {
 		s.current.Store(new(time.Now()))

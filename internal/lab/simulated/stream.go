@@ -117,6 +117,9 @@ func (s *stream) handle(response *pb.WatchResponse, size int, at time.Time) (com
 	if heartbeat := response.GetHeartbeat(); heartbeat != nil {
 		s.status.Stale, s.status.ReportPeriod = heartbeat.GetStale(), heartbeat.GetReportPeriod().AsDuration()
 		s.reports.SetLimit(rate.Every(max(s.status.ReportPeriod, reportPeriod)))
+		if s.reports.SetBurst(reportBurst); s.status.ReportPeriod > reportPeriod {
+			s.reports.SetBurst(1)
+		}
 	}
 	if layers := response.GetWantBuckets(); len(layers) > 0 {
 		replies = append(replies, &pb.WatchRequest{Kind: &pb.WatchRequest_Buckets{Buckets: s.buckets(layers)}})
@@ -226,27 +229,35 @@ func (s *stream) report() *pb.Report {
 // send is the stream's only sender. It leaves errors to Recv, which gets the replica's reason.
 func (s *stream) send(ctx context.Context, hello *pb.Hello) {
 	_ = s.grpc.Send(&pb.WatchRequest{Kind: &pb.WatchRequest_Hello{Hello: hello}})
-	next := time.NewTimer(reportHeartbeat)
-	defer next.Stop()
+	// One timer for both would be moved earlier, which has Go look through all the thousands of others.
+	var paced <-chan time.Time
+	quiet := time.NewTimer(reportHeartbeat)
+	defer quiet.Stop()
 	for due := s.reportDue; ; {
 		select {
 		case <-due:
-			next.Reset(s.reports.Reserve().Delay())
-			due = nil
-		case <-next.C:
+			due, paced = nil, time.After(s.reports.Reserve().Delay())
+		case <-quiet.C:
+			s.sendReport(quiet)
+		case <-paced:
 			due = s.reportDue
-			select {
-			case <-due:
-			default:
-			}
-			if report := s.report(); report != nil {
-				_ = s.grpc.Send(&pb.WatchRequest{Kind: &pb.WatchRequest_Report{Report: report}})
-			}
-			next.Reset(reportHeartbeat)
+			s.sendReport(quiet)
 		case reply := <-s.replies:
 			_ = s.grpc.Send(reply)
 		case <-ctx.Done():
 			return
 		}
 	}
+}
+
+func (s *stream) sendReport(quiet *time.Timer) {
+	// This report covers whatever has been signalled in the meantime.
+	select {
+	case <-s.reportDue:
+	default:
+	}
+	if report := s.report(); report != nil {
+		_ = s.grpc.Send(&pb.WatchRequest{Kind: &pb.WatchRequest_Report{Report: report}})
+	}
+	quiet.Reset(reportHeartbeat)
 }
