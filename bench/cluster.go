@@ -4,6 +4,7 @@ import (
 	"context"
 	"math/rand/v2"
 	"net/netip"
+	"runtime"
 
 	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -46,6 +47,8 @@ func newCluster(ctx context.Context, p plan, w workload) (_ *cluster, err error)
 	if err != nil {
 		return nil, err
 	}
+	// In a real cluster it would have cores of its own to collect garbage on.
+	host.Env = []string{"GOGC=400", "GOMEMLIMIT=6GiB"}
 	if c.api, err = apiserver.Start(ctx, host); err != nil {
 		return nil, err
 	}
@@ -57,6 +60,13 @@ func newCluster(ctx context.Context, p plan, w workload) (_ *cluster, err error)
 	}
 	c.random.Shuffle(len(c.churnable), func(i, j int) { c.churnable[i], c.churnable[j] = c.churnable[j], c.churnable[i] })
 	return c, c.api.Apply(ctx, all...)
+}
+
+// collectGarbage has the API server and this process do now what would otherwise
+// take both cores from whatever is timed next. What is being measured is left alone.
+func (c *cluster) collectGarbage(ctx context.Context) error {
+	runtime.GC()
+	return c.api.Client.Discovery().RESTClient().Get().AbsPath("/debug/pprof/heap").Param("gc", "1").Do(ctx).Error()
 }
 
 // startReplica starts a replica as it is deployed, with TLS and tokens, and returns its CA.

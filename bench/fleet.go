@@ -163,6 +163,9 @@ func (f *crowd) underChurn(ctx context.Context) error {
 	for range int(fleetChurnRate * f.window.Seconds()) {
 		s.Slices = append(s.Slices, f.nextFlip())
 	}
+	if err := f.collectGarbage(ctx); err != nil {
+		return err
+	}
 	writes, took, cpu, err := f.observe(ctx, func() ([]write, error) { return f.perform(ctx, s) })
 	if err != nil {
 		return err

@@ -174,6 +174,9 @@ func (c *cluster) measureBroadcast(ctx context.Context, streams int, figures fig
 	}); err != nil {
 		return err
 	}
+	if err := c.collectGarbage(ctx); err != nil {
+		return err
+	}
 	cpu, err := cpuDuring(server.PID(), func() error {
 		return rounds(ctx, streams, &received, func() error {
 			mu.Lock()

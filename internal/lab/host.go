@@ -21,6 +21,8 @@ type Host struct {
 	Net  *netns.Namespace
 	// Dir is a folder in memory for the host's files.
 	Dir string
+	// Env is added to the environment of the host's programs.
+	Env []string
 
 	lab  *Lab
 	port netlink.Link // the far end of the uplink

@@ -30,7 +30,7 @@ func (h *Host) Command(program string, args ...string) *exec.Cmd {
 		}
 	}
 	cmd := exec.Command(program, args...)
-	cmd.Env = append(os.Environ(), "PATH="+path, "XTABLES_LOCKFILE="+filepath.Join(h.Dir, "xtables.lock"))
+	cmd.Env = slices.Concat(os.Environ(), h.Env, []string{"PATH=" + path, "XTABLES_LOCKFILE=" + filepath.Join(h.Dir, "xtables.lock")})
 	return cmd
 }
 
