@@ -17,13 +17,10 @@ import (
 )
 
 // gcPercent trades a little processor time for memory, which every node pays for.
-// The agent makes little garbage, so it seldom collects at any setting.
+// In iptables mode it would only slow the start: the peak there is iptables-restore's.
 const gcPercent = 40
 
 func main() {
-	if os.Getenv("GOGC") == "" {
-		debug.SetGCPercent(gcPercent)
-	}
 	o := newOptions()
 	command := &cobra.Command{
 		Use:   "switchyard-agent",
@@ -43,6 +40,9 @@ func run(ctx context.Context, o *options) error {
 	log, level, err := program.Logging{Format: s.proxy.Logging.Format, Verbosity: uint32(s.proxy.Logging.Verbosity)}.Logger()
 	if err != nil {
 		return err
+	}
+	if os.Getenv("GOGC") == "" && s.agent.Mode != dataplane.IPTables {
+		debug.SetGCPercent(gcPercent)
 	}
 	for _, warning := range s.warnings {
 		log.Warn(warning)
