@@ -37,7 +37,7 @@ bench: build bin/bench ## Measure beside kube-proxy for a few minutes; BENCH_FLA
 	$(call with,cluster) SWITCHYARD_BIN=$(CURDIR)/bin bin/bench $(BENCH_FLAGS)
 
 bench-full: build bin/bench ## Measure every target, IPVS under emulation first
-	$(call with,cluster) SWITCHYARD_BIN=$(CURDIR)/bin IPVS_KERNEL_OUT=$(CURDIR)/bench/out/ipvs IPVS_KERNEL_TIMEOUT=7200 IPVS_KERNEL_MEMORY=4096 \
+	$(call with,cluster) SWITCHYARD_BIN=$(CURDIR)/bin IPVS_KERNEL_OUT=$(CURDIR)/bench/out/ipvs IPVS_KERNEL_TIMEOUT=7200 IPVS_KERNEL_MEMORY=4096 IPVS_KERNEL_CPUS=2 \
 		scripts/with-ipvs-kernel bin/bench $(BENCH_FLAGS) --plan=emulated --out=bench/out/ipvs >/dev/null
 	$(call with,cluster) SWITCHYARD_BIN=$(CURDIR)/bin bin/bench --plan=full --include=bench/out/ipvs/results.json $(BENCH_FLAGS)
 

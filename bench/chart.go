@@ -29,7 +29,7 @@ type bar struct {
 }
 
 func nodePanels(nodes []nodeResult) (panels []panel) {
-	for _, name := range nodeFigures {
+	for _, name := range figuresOf(nodes) {
 		p := panel{title: string(name)}
 		for _, node := range nodes {
 			p.bars = append(p.bars, bar{node.Contender.String(), node.Figures, name, node.Contender.Peer})

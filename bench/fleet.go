@@ -57,10 +57,7 @@ func (c *cluster) measureFleet(ctx context.Context, agents int) (_ fleetResult, 
 	if f.replica, bundle, err = c.startReplica(ctx); err != nil {
 		return result, err
 	}
-	for _, step := range []struct {
-		first figure
-		run   func(context.Context) error
-	}{
+	for _, step := range []step{
 		{allCold, func(ctx context.Context) error { return f.startCold(ctx, agents, bundle) }},
 		{propagationP99, f.underChurn},
 		{rolloutTail, f.rollOut},

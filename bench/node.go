@@ -50,30 +50,20 @@ func (c *cluster) measureNode(ctx context.Context, who contender) (_ nodeResult,
 	if err != nil {
 		return t.result, err
 	}
-	bare, err := t.firstPacket(ctx)
-	if err != nil {
-		return t.result, err
-	}
 	started, err := t.start(ctx, who)
 	if err != nil {
 		return t.result, err
 	}
 	peak := watchMemory(ctx, t.process.PID())
-	for _, step := range []struct {
-		first figure
-		run   func(context.Context) error
-	}{
+	steps := []step{
 		{coldStart, func(ctx context.Context) error { return t.awaitFirstSync(ctx, started) }},
 		{changeIdle, t.timeIdleChanges},
-		{changeUnderChurn, t.timeChangesUnderChurn},
-		{flipBytes, t.countBytes},
-		// This is last, since it fills the conntrack table, which kube-proxy lists at every sync.
-		{firstPacket, func(ctx context.Context) error {
-			through, err := t.firstPacket(ctx)
-			t.result.Figures.set(firstPacket, (through - bare).Seconds())
-			return err
-		}},
-	} {
+	}
+	if t.churnRate > 0 {
+		// First packets come last, since they fill the conntrack table, which kube-proxy lists at every sync.
+		steps = append(steps, step{changeUnderChurn, t.timeChangesUnderChurn}, step{flipBytes, t.countBytes}, step{firstPacket, t.timeFirstPackets})
+	}
+	for _, step := range steps {
 		// A proxy that is still busy with one step could not be measured at the next.
 		if err := step.run(ctx); errors.Is(err, errLimit) {
 			progress("  %s: not reached within the limit of %s", step.first, t.limit)

@@ -23,6 +23,7 @@ type plan struct {
 	samples int
 	window  time.Duration
 	// churnRate is the changes a second to other Services, for a node's figures under churn.
+	// Without any, a node is measured only at its start and while idle.
 	churnRate rate.Limit
 	// rollout is the number of pods in the rolling update.
 	rollout int
@@ -36,6 +37,12 @@ type stage struct {
 	workload   workload
 	contenders []contender
 	fleets     []int // numbers of simulated agents, rising
+}
+
+// step measures some figures, and is known by the first.
+type step struct {
+	first figure
+	run   func(context.Context) error
 }
 
 // contender is a proxy with its settings.
@@ -86,9 +93,9 @@ var (
 				{large, everyone, []int{1000, 5000, 15000}},
 			},
 		},
-		// This one is for scripts/with-ipvs-kernel, where the API server takes only a few writes a second.
+		// This one is for scripts/with-ipvs-kernel, where churn and packets would measure the emulator.
 		"emulated": {
-			limit: 20 * time.Minute, samples: 5, window: time.Minute, churnRate: 0.2,
+			limit: 20 * time.Minute, samples: 5, window: time.Minute,
 			stages: []stage{{emulated, contenders(proxy.IPVS), nil}},
 		},
 	}

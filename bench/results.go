@@ -108,17 +108,25 @@ func (r *results) nodesOf(workload string) []nodeResult {
 	return slices.DeleteFunc(slices.Clone(r.Nodes), func(n nodeResult) bool { return n.Workload != workload })
 }
 
+// figuresOf leaves out those that none of the nodes has.
+func figuresOf(nodes []nodeResult) []figure {
+	return slices.DeleteFunc(slices.Clone(nodeFigures), func(name figure) bool {
+		return !slices.ContainsFunc(nodes, func(n nodeResult) bool { return n.Figures[name] != measurement{} })
+	})
+}
+
 // print writes Markdown tables that also line up as plain text.
 func (r *results) print(w io.Writer) {
 	fmt.Fprintf(w, "\n%s\n", strings.Join(slices.Insert(slices.Clone(r.Included), 0, r.origin()), "\n"))
 	for _, workload := range r.workloads() {
-		rows := [][]string{{workload}}
-		for _, name := range nodeFigures {
+		nodes, rows := r.nodesOf(workload), [][]string{{workload}}
+		names := figuresOf(nodes)
+		for _, name := range names {
 			rows[0] = append(rows[0], string(name))
 		}
-		for _, node := range r.nodesOf(workload) {
+		for _, node := range nodes {
 			row := []string{node.Contender.String()}
-			for _, name := range nodeFigures {
+			for _, name := range names {
 				row = append(row, node.Figures.text(name))
 			}
 			rows = append(rows, row)

@@ -122,7 +122,7 @@ func collect(document json.RawMessage, all *[]objects.Object) error {
 	}
 	err := json.Unmarshal(document, &head)
 	if err != nil {
-		return fmt.Errorf("%.40q is not a Kubernetes object", document)
+		return fmt.Errorf("%.40q is not a Kubernetes object: %w", document, err)
 	}
 	meta := metav1.ObjectMeta{Namespace: fmt.Sprintf("%.58sx", "r-"+head.Metadata.Namespace), Name: head.Metadata.Name, Labels: head.Metadata.Labels}
 	switch head.APIVersion + " " + head.Kind {
