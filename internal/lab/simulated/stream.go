@@ -117,9 +117,11 @@ func (s *stream) handle(response *pb.WatchResponse, size int, at time.Time) (com
 	if heartbeat := response.GetHeartbeat(); heartbeat != nil {
 		s.status.Stale, s.status.ReportPeriod = heartbeat.GetStale(), heartbeat.GetReportPeriod().AsDuration()
 		s.reports.SetLimit(rate.Every(max(s.status.ReportPeriod, reportPeriod)))
-		if s.reports.SetBurst(reportBurst); s.status.ReportPeriod > reportPeriod {
-			s.reports.SetBurst(1)
+		burst := reportBurst
+		if s.status.ReportPeriod > reportPeriod {
+			burst = 1
 		}
+		s.reports.SetBurst(burst)
 	}
 	if layers := response.GetWantBuckets(); len(layers) > 0 {
 		replies = append(replies, &pb.WatchRequest{Kind: &pb.WatchRequest_Buckets{Buckets: s.buckets(layers)}})
