@@ -2,9 +2,10 @@ package main
 
 import (
 	"context"
+	"errors"
 	"math/rand/v2"
-	"net/netip"
 	"runtime"
+	"slices"
 
 	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -27,10 +28,10 @@ type cluster struct {
 	pods     pods
 	random   *rand.Rand
 	// churnable are the slices that background changes go to.
-	churnable  []*discoveryv1.EndpointSlice
-	flipped    map[*discoveryv1.EndpointSlice]bool
-	tokens     []string         // of the simulated agents so far
-	clusterIPs []netip.AddrPort // of the workload, once they have been read
+	churnable []*discoveryv1.EndpointSlice
+	flipped   map[*discoveryv1.EndpointSlice]bool
+	tokens    []string // of the simulated agents so far
+	kept      []*trial // those whose nodes wait to have first packets timed
 }
 
 func newCluster(ctx context.Context, p plan, w workload) (_ *cluster, err error) {
@@ -60,6 +61,16 @@ func newCluster(ctx context.Context, p plan, w workload) (_ *cluster, err error)
 	}
 	c.random.Shuffle(len(c.churnable), func(i, j int) { c.churnable[i], c.churnable[j] = c.churnable[j], c.churnable[i] })
 	return c, c.api.Apply(ctx, all...)
+}
+
+// removeHosts leaves only the API server and the nodes that are kept.
+func (c *cluster) removeHosts() (err error) {
+	for _, host := range c.lab.Hosts() {
+		if host != c.api.Host && !slices.ContainsFunc(c.kept, func(t *trial) bool { return t.node.Host == host }) {
+			err = errors.Join(err, host.Remove())
+		}
+	}
+	return err
 }
 
 // collectGarbage has the API server and this process do now what would otherwise

@@ -13,61 +13,70 @@ import (
 	"github.com/switchyard-proxy/switchyard/internal/lab"
 )
 
-// A machine's speed drifts by more than rules cost, so the two nodes take many short turns.
+// A machine's speed drifts by more than rules cost, so all the nodes take many short turns.
 const (
-	firstPacketTurns = 40
-	packetsPerTurn   = 100
+	firstPacketTurns = 80
+	packetsPerTurn   = 50
 )
 
-// timeFirstPackets compares the node with one that has no rules. The difference
-// is the cost of the rules and of conntrack.
-func (t *trial) timeFirstPackets(ctx context.Context) error {
-	bare, err := t.lab.AddNode("bare")
-	if err := errors.Join(err, t.readClusterIPs(ctx)); err != nil {
-		return err
-	}
-	added := make([]float64, firstPacketTurns)
-	for i := range added {
-		without, bareErr := t.timeConnects(bare)
-		with, err := t.timeConnects(t.node)
-		if err := errors.Join(bareErr, err); err != nil {
-			return err
-		}
-		added[i] = with - without
-	}
-	t.result.Figures.set(firstPacket, median(added))
-	return nil
-}
-
-func (c *cluster) readClusterIPs(ctx context.Context) error {
-	if c.clusterIPs != nil {
+// timeFirstPackets compares each node that was kept with one that has no rules, and
+// then removes them. The difference is the cost of the rules and of conntrack.
+func (c *cluster) timeFirstPackets(ctx context.Context) error {
+	if len(c.kept) == 0 {
 		return nil
 	}
+	progress("%s: %s", c.workload.name, firstPacket)
+	bare, bareErr := c.lab.AddNode("bare")
+	targets, err := c.clusterIPs(ctx)
+	if err := errors.Join(bareErr, err); err != nil {
+		return err
+	}
+	added := make([][]float64, len(c.kept))
+	for range firstPacketTurns {
+		for _, i := range c.random.Perm(len(c.kept)) {
+			without, bareErr := c.timeConnects(bare, targets)
+			with, err := c.timeConnects(c.kept[i].node, targets)
+			if err := errors.Join(bareErr, err); err != nil {
+				return err
+			}
+			added[i] = append(added[i], with-without)
+		}
+	}
+	for i, t := range c.kept {
+		t.result.Figures.set(firstPacket, median(added[i]))
+		progress("  %s: %s", t.result.Contender, t.result.Figures.text(firstPacket))
+	}
+	c.kept = nil
+	return c.removeHosts()
+}
+
+// clusterIPs returns those of the workload.
+func (c *cluster) clusterIPs(ctx context.Context) (all []netip.AddrPort, _ error) {
 	list, err := c.api.Client.CoreV1().Services("").List(ctx, metav1.ListOptions{})
 	if err != nil {
-		return err
+		return nil, err
 	}
 	for _, service := range list.Items {
 		addr, _ := netip.ParseAddr(service.Spec.ClusterIP)
-		ours := service.Namespace == metav1.NamespaceDefault && (service.Name == "kubernetes" || service.Name == "probed" || service.Name == "flipped")
-		if addr.Is4() && !ours && service.Spec.Ports[0].Protocol == corev1.ProtocolTCP {
-			c.clusterIPs = append(c.clusterIPs, netip.AddrPortFrom(addr, uint16(service.Spec.Ports[0].Port)))
+		builtIn := service.Namespace == metav1.NamespaceDefault && service.Name == "kubernetes"
+		if addr.Is4() && !builtIn && service.Spec.Ports[0].Protocol == corev1.ProtocolTCP {
+			all = append(all, netip.AddrPortFrom(addr, uint16(service.Spec.Ports[0].Port)))
 		}
 	}
-	if len(c.clusterIPs) == 0 {
-		return errors.New("the workload has no IPv4 Service on TCP")
+	if len(all) == 0 {
+		return nil, errors.New("the workload has no IPv4 Service on TCP")
 	}
-	return nil
+	return all, nil
 }
 
 // timeConnects returns the median seconds that connect takes to send a SYN from a
 // node to a random Service. The kernel takes the packet through every rule within
 // that call. It then vanishes on the fabric, with or without rules.
-func (c *cluster) timeConnects(node *lab.Node) (float64, error) {
+func (c *cluster) timeConnects(node *lab.Node, targets []netip.AddrPort) (float64, error) {
 	samples := make([]float64, packetsPerTurn)
 	err := node.Net.Do(func() error {
 		for i := range samples {
-			target := c.clusterIPs[c.random.IntN(len(c.clusterIPs))]
+			target := targets[c.random.IntN(len(targets))]
 			fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 			if err != nil {
 				return err

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -46,7 +47,7 @@ func (c *cluster) measureNode(ctx context.Context, who contender) (_ nodeResult,
 	defer cancel()
 	t := &trial{cluster: c, result: nodeResult{Workload: c.workload.name, Contender: who, Figures: figures{}}}
 	applied, err := t.prepare(ctx)
-	defer func() { err = errors.Join(err, c.removeHosts(), c.api.Delete(ctx, applied...), c.unflip(ctx)) }()
+	defer func() { err = errors.Join(err, t.retire(), c.api.Delete(ctx, applied...), c.unflip(ctx)) }()
 	if err != nil {
 		return t.result, err
 	}
@@ -60,8 +61,7 @@ func (c *cluster) measureNode(ctx context.Context, who contender) (_ nodeResult,
 		{changeIdle, t.timeIdleChanges},
 	}
 	if t.churnRate > 0 {
-		// First packets come last, since they fill the conntrack table, which kube-proxy lists at every sync.
-		steps = append(steps, step{changeUnderChurn, t.timeChangesUnderChurn}, step{flipBytes, t.countBytes}, step{firstPacket, t.timeFirstPackets})
+		steps = append(steps, step{changeUnderChurn, t.timeChangesUnderChurn}, step{flipBytes, t.countBytes})
 	}
 	for _, step := range steps {
 		// A proxy that is still busy with one step could not be measured at the next.
@@ -78,18 +78,22 @@ func (c *cluster) measureNode(ctx context.Context, who contender) (_ nodeResult,
 	return t.result, nil
 }
 
-// removeHosts leaves only the API server.
-func (c *cluster) removeHosts() (err error) {
-	for _, host := range c.lab.Hosts() {
-		if host != c.api.Host {
-			err = errors.Join(err, host.Remove())
+// retire ends the proxy. If that wrote its rules, the node is kept for timing first packets.
+func (t *trial) retire() error {
+	if !math.IsNaN(t.result.Figures.exact(coldStart)) && t.churnRate > 0 {
+		if err := t.process.Kill(); err != nil {
+			return err
 		}
+		if t.client.Probe(t.target, time.Second).Server == "" {
+			return errors.New("the proxy's rules have not outlived it")
+		}
+		t.kept = append(t.kept, t)
 	}
-	return err
+	return t.removeHosts()
 }
 
 func (t *trial) prepare(ctx context.Context) (applied []objects.Object, err error) {
-	if t.node, err = t.lab.AddNode("node"); err != nil {
+	if t.node, err = t.lab.AddNode(fmt.Sprint("node-", len(t.kept))); err != nil {
 		return nil, err
 	}
 	for i := range t.backers {

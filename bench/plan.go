@@ -143,6 +143,9 @@ func (p plan) runStage(ctx context.Context, s stage, results *results) error {
 		}
 		results.Nodes = append(results.Nodes, result)
 	}
+	if err := c.timeFirstPackets(ctx); err != nil {
+		return fmt.Errorf("%s: %w", firstPacket, err)
+	}
 	for _, agents := range fleets {
 		progress("%s", fleetTitle(agents))
 		result, err := c.measureFleet(ctx, agents)
