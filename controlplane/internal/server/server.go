@@ -78,7 +78,7 @@ type Server struct {
 
 	admitted  atomic.Int64
 	transfers chan struct{} // a slot for each snapshot being sent
-	turns     chan struct{} // each lets a stream send its changes
+	rounds    *rounds
 	replicas  atomic.Pointer[replicaList]
 	ready     chan struct{} // closed by the first revision
 	draining  atomic.Bool
@@ -94,7 +94,7 @@ type replicaList struct {
 func New(options Options, extra ...grpc.ServerOption) *Server {
 	s := &Server{
 		Options: options, health: health.NewServer(), metrics: newMetrics(options.Metrics),
-		transfers: make(chan struct{}, maxTransfers), turns: make(chan struct{}), ready: make(chan struct{}),
+		transfers: make(chan struct{}, maxTransfers), rounds: newRounds(options.Fleet.Streams, processCPU), ready: make(chan struct{}),
 	}
 	s.peers = fleet.NewPeers(options.Fleet, s.describe, options.PeerDialOptions)
 	options.Metrics.MustRegister(s.peers)
@@ -180,7 +180,7 @@ func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 	failed := make(chan error, 1)
 	go func() { failed <- s.grpc.Serve(listener) }()
 	go s.peers.Oversee(ctx)
-	go dealTurns(ctx, s.turns, s.Fleet.Streams)
+	go s.rounds.deal(ctx)
 	ticker := time.NewTicker(time.Second)
 	defer ticker.Stop()
 	for {

@@ -80,7 +80,7 @@ func (s *session) serve(ctx context.Context, held state.Digests) error {
 		}
 		select {
 		case <-s.Woken():
-			<-s.server.turns
+			<-s.server.rounds.turns
 			err = s.sendChanges(ctx)
 		case <-s.quiet.C:
 			// Looking also moves the cursor past revisions that were for other nodes.
