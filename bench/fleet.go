@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime/debug"
 	"slices"
 	"sync"
 	"time"
@@ -44,6 +45,8 @@ type arrival struct {
 }
 
 func (c *cluster) measureFleet(ctx context.Context, agents int) (_ fleetResult, err error) {
+	// Real agents would not all stop for one garbage collection.
+	defer debug.SetGCPercent(debug.SetGCPercent(200))
 	f := &crowd{cluster: c, figures: figures{}}
 	result := fleetResult{Workload: c.workload.name, Agents: agents, Figures: f.figures}
 	defer func() {
