@@ -61,10 +61,13 @@ type figures map[figure]measurement
 
 func (f figures) set(name figure, value float64) { f[name] = measurement{Value: value} }
 
-// exact returns NaN, which meets no target, unless the figure was measured to its end and is above zero.
+// reached reports whether a figure was measured to its end, and is above zero.
+func (f figures) reached(name figure) bool { return f[name].Value > 0 && !f[name].AtLeast }
+
+// exact returns NaN, which meets no target, unless the figure was reached.
 func (f figures) exact(name figure) float64 {
-	if m := f[name]; m.Value > 0 && !m.AtLeast {
-		return m.Value
+	if f.reached(name) {
+		return f[name].Value
 	}
 	return math.NaN()
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -80,7 +79,7 @@ func (c *cluster) measureNode(ctx context.Context, who contender) (_ nodeResult,
 
 // retire ends the proxy. If that wrote its rules, the node is kept for timing first packets.
 func (t *trial) retire() error {
-	if !math.IsNaN(t.result.Figures.exact(coldStart)) && t.churnRate > 0 {
+	if t.result.Figures.reached(coldStart) && t.churnRate > 0 {
 		if err := t.process.Kill(); err != nil {
 			return err
 		}

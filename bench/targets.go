@@ -114,7 +114,7 @@ func (r *results) judgeFleets() (rows [][]string) {
 	}
 	// The last figure of a fleet's own is set only once every agent's view has been checked.
 	if f := find(large, 15000); f != nil {
-		converged := !math.IsNaN(f.exact(allReconnect))
+		converged := f.reached(allReconnect)
 		rows = append(rows, []string{"all converge on one replica", "15000 simulated agents", "all", map[bool]string{true: "all", false: "not all"}[converged], verdict(converged)})
 	}
 	return rows
