@@ -13,8 +13,8 @@ import (
 )
 
 const (
-	// A stream's turn lasts what it costs the processor, and then some, so that a
-	// replica under churn keeps to about this share of one core.
+	// Turns are paced to take this share of one core. The replica uses a little more,
+	// since no turn counts as longer than maxTurn.
 	coreShare = 0.6
 	minTurn   = 50 * time.Microsecond
 	maxTurn   = 150 * time.Microsecond
