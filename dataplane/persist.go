@@ -9,6 +9,7 @@ import (
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/checkpoint"
 	"github.com/switchyard-proxy/switchyard/internal/pause"
+	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
 const (
@@ -41,6 +42,12 @@ func (a *agent) restore(ctx context.Context) {
 			standing = restored
 		} else if newest.Mode != string(a.config.Mode) {
 			standing = outdatedElsewhere
+		}
+	}
+	for _, s := range a.syncers {
+		for name := range saved.View[state.Cluster].All() {
+			service, _ := saved.View.Stack(name).Resolve(s.family)
+			s.flows.Inherit(service)
 		}
 	}
 	a.inbox.load(saved.View, standing, versions, saved.Replicas)

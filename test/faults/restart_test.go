@@ -168,6 +168,45 @@ func TestAnOutdatedCheckpointIsWrittenOnlyAfterAFlush(t *testing.T) {
 	s.expectWeb(s.b)
 }
 
+func TestAUDPFlowEndsWithAServiceDeletedWhileTheAgentWasDown(t *testing.T) {
+	s := newStage(t, options.Source)
+	dns := objects.NewService("dns", objects.Port(lab.UDP, 53, objects.PodPort))
+	s.Apply(dns.BackedBy(s.a)...)
+	replica := s.startReplicas(1, direct)[0]
+	s.startAgent()
+	s.expect(s.client, dns, s.a)
+	// An outdated checkpoint is never written, so no write of the new run removes dns.
+	old := s.stopAndKeepCheckpoint()
+	s.must(s.agent.Restart())
+	s.backWeb(s.b)
+	s.expectWeb(s.b)
+
+	var flows []*lab.Traffic
+	for _, family := range lab.Families {
+		flow, err := s.client.StartFlow(dns.Target(family), trafficInterval)
+		s.must(err)
+		flows = append(flows, flow)
+	}
+	awaitFlows := func(answered bool) {
+		for _, flow := range flows {
+			s.eventually(func() error {
+				if tally := flow.Tally(); tally.Sent == 0 || (tally.Last.Outcome == lab.Reached) != answered {
+					return fmt.Errorf("want answers to be %t: %s", answered, tally)
+				}
+				return nil
+			})
+		}
+	}
+	awaitFlows(true)
+
+	s.must(s.agent.Kill())
+	s.killReplicas()
+	s.Delete(dns.BackedBy(s.a)...)
+	s.revive(replica)
+	s.restartWithCheckpoint(old)
+	awaitFlows(false)
+}
+
 func TestAnUnusableCheckpointIsSetAside(t *testing.T) {
 	s := newStage(t, options.Source)
 	replica := s.startReplicas(1, direct)[0]

@@ -41,6 +41,8 @@ type Cleaner struct {
 	ports   map[state.Socket]*state.Port // of every UDP frontend in the kernel
 	coming  map[state.Socket]*state.Port // of those that are being written
 	suspect sockets                      // frontends that may have stale flows
+	// inherited has an earlier run's frontends, until this run's first write.
+	inherited []state.Socket
 }
 
 // sockets has, for each frontend, the time at which it became suspect.
@@ -60,6 +62,14 @@ func NewCleaner(settings backend.Settings) *Cleaner {
 			Name: "kubeproxy_conntrack_reconciler_deleted_entries_total", Help: "Stale UDP flows deleted.",
 		}),
 	}
+}
+
+// Inherit takes in a Service of an earlier run. If it was deleted between the
+// runs, no change will name it, yet its flows must end with the first write.
+func (c *Cleaner) Inherit(service *state.Service) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	eachUDP(service, func(socket state.Socket, _ *state.Port) { c.inherited = append(c.inherited, socket) })
 }
 
 // Expect takes in changes that are about to be written. Flows to their endpoints
@@ -95,9 +105,10 @@ func (c *Cleaner) Changed(node backend.Node, changes []backend.Change) {
 			delete(before, socket)
 		})
 	}
-	for socket := range before {
+	for _, socket := range slices.AppendSeq(c.inherited, maps.Keys(before)) {
 		c.suspect[socket] = now
 	}
+	c.inherited = nil
 	c.wake()
 }
 
