@@ -253,6 +253,25 @@ func TestTrafficCountsFailuresAndAFlowKeepsItsPort(t *testing.T) {
 	}
 }
 
+func TestTrafficIsNotFailedByAProbeThatCameBeforeTheRules(t *testing.T) {
+	node := must(newLab(t).AddNode("node"))
+	client, server := must(node.AddPod("client")), must(node.AddPod("server", port))
+	must(node.Run("nft", "add table inet t; add chain inet t c { type nat hook prerouting priority -100; }; add rule inet t c ct state new"))
+	for family, name := range [...]string{lab.IPv4: "ip", lab.IPv6: "ip6"} {
+		target := lab.TCP.To(lab.ServiceRange.Nth(1)[family], port)
+		target.SourcePort = 2000
+		wantOutcome(t, client.Host, target, lab.Dropped)
+		must(node.Run("nft", "add rule inet t c dnat "+name+" to "+server.IP[family].String()))
+		wantOutcome(t, client.Host, target, lab.Dropped)
+
+		traffic := client.StartTraffic(target, time.Hour)
+		eventually(t, "one is sent", func() bool { return traffic.Tally().Sent > 0 })
+		if tally := traffic.Stop(); tally.Failed > 0 {
+			t.Errorf("to %s: %s", target, tally)
+		}
+	}
+}
+
 func TestExposeRelaysToAHost(t *testing.T) {
 	host := must(newLab(t).AddHost("host"))
 	check(t, host.Serve(port))

@@ -43,7 +43,12 @@ func (t Tally) String() string {
 // at a time. TCP sends a lost first packet again, so such a loss shows as a
 // delay; over UDP every loss is a failure.
 func (h *Host) StartTraffic(target Target, interval time.Duration) *Traffic {
-	return h.repeat(interval, func() Result { return h.Probe(target, connectionPatience) }, func() {})
+	err := h.lab.forgetEarlyProbes(target)
+	traffic := h.repeat(interval, func() Result { return h.Probe(target, connectionPatience) }, func() {})
+	if err != nil {
+		traffic.record(failure(err))
+	}
+	return traffic
 }
 
 // StartFlow asks over one lasting connection at every interval. Over UDP that
