@@ -41,7 +41,6 @@ func testAffinity(t *testing.T) {
 	s.put(service.BackedBy(s.a1, s.b1, s.b2)...)
 	crowd := s.newCrowd()
 	s.start(clusterCIDR)
-	s.Settle() // IPVS is written one call at a time, and the first sync may not have ended
 
 	// These connections are all masqueraded, so a spread shows that the choice
 	// follows the source from before that.

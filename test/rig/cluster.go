@@ -29,7 +29,13 @@ type Cluster struct {
 	*base
 	t       testing.TB
 	applied map[string]objects.Object
-	running map[*lab.Node]*lab.Process
+	running map[*lab.Node]started
+}
+
+// started is the proxy that was last started on a node.
+type started struct {
+	*lab.Process
+	mode proxy.Mode
 }
 
 // base is the part of a cluster that tests can share.
@@ -124,7 +130,7 @@ func (b *base) bind(t testing.TB) *Cluster {
 			logOnFailure(t, replica.Host)
 		}
 	})
-	return &Cluster{base: b, t: t, applied: map[string]objects.Object{}, running: map[*lab.Node]*lab.Process{}}
+	return &Cluster{base: b, t: t, applied: map[string]objects.Object{}, running: map[*lab.Node]started{}}
 }
 
 func logOnFailure(t testing.TB, host *lab.Host) {
@@ -221,7 +227,7 @@ func (c *Cluster) StartProxyAs(program Proxy, mode proxy.Mode, node *lab.Node, f
 		process, err = proxy.StartKubeProxy(node, mode, c.API.Kubeconfig, append(brisk, flags...)...)
 	}
 	Must(c.t, err)
-	c.running[node] = process
+	c.running[node] = started{process, mode}
 	return process
 }
 

@@ -3,11 +3,13 @@ package rig
 import (
 	"context"
 	"flag"
+	"slices"
 	"testing"
 	"time"
 
 	"github.com/switchyard-proxy/switchyard/internal/lab"
 	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
+	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
 )
 
 var patience = flag.Duration("patience", 30*time.Second, "how long to wait for something that should happen")
@@ -69,12 +71,21 @@ func (c *Cluster) Settle(nodes ...*lab.Node) {
 	if len(nodes) == 0 {
 		c.t.Fatal("no proxy is running")
 	}
+	c.awaitBeacon(nodes)
+	// IPVS is written one call at a time, so only a later write shows that one has ended.
+	if slices.ContainsFunc(nodes, func(node *lab.Node) bool { return c.running[node].mode == proxy.IPVS }) {
+		c.awaitBeacon(nodes)
+	}
+}
+
+func (c *Cluster) awaitBeacon(nodes []*lab.Node) {
+	c.t.Helper()
 	Must(c.t, c.Store.Apply(c.t.Context(), c.beacon.advance()...))
 	ctx, cancel := context.WithTimeout(c.t.Context(), *patience*2)
 	defer cancel()
 	for _, node := range nodes {
-		process := c.running[node]
-		if process == nil {
+		process, exists := c.running[node]
+		if !exists {
 			c.t.Fatalf("no proxy was started on %s", node)
 		}
 		for _, family := range lab.Families {

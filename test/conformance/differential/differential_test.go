@@ -157,7 +157,6 @@ func TestSameConnectionsAsKubeProxy(t *testing.T) {
 			}
 		}
 		c.Settle()
-		c.Settle() // IPVS is written one call at a time, and the last sync may not have ended
 
 		differences, kinds := w.compareAll(all)
 		t.Logf("seed %d, round %d: %v", *seed, round, kinds)
