@@ -131,6 +131,16 @@ func (h *Host) startConnecting(fd int, target Target) error {
 			return os.NewSyscallError("bind", err)
 		}
 	}
+	if target.Protocol == SCTP {
+		// Or else an ICMP error that comes after connect has returned wakes nobody.
+		level, option := unix.IPPROTO_IP, unix.IP_RECVERR
+		if target.Family() == IPv6 {
+			level, option = unix.IPPROTO_IPV6, unix.IPV6_RECVERR
+		}
+		if err := unix.SetsockoptInt(fd, level, option, 1); err != nil {
+			return os.NewSyscallError("setsockopt", err)
+		}
+	}
 	if target.Mark != 0 {
 		if err := unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_MARK, int(target.Mark)); err != nil {
 			return os.NewSyscallError("setsockopt", err)
