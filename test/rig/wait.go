@@ -56,8 +56,8 @@ func (b *beacon) advance() []objects.Object {
 }
 
 // Settle waits until the Services and slices applied so far are in the kernel
-// of the given nodes, or else of all whose proxy is running. It makes one more
-// change and waits for packets to show it, so it needs nothing from the proxy.
+// of the given nodes, or else of all whose proxy is running. It changes the
+// beacon and waits for packets to show it, so it needs nothing from the proxy.
 // It does not cover changes to Nodes, nor what a proxy does after writing rules.
 func (c *Cluster) Settle(nodes ...*lab.Node) {
 	c.t.Helper()
