@@ -6,13 +6,14 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo deve
 LDFLAGS := -s -w -X github.com/switchyard-proxy/switchyard/internal/program.version=$(VERSION)
 PROTOCOL := controlplane/internal/server/protocol.binpb
 
-# $(call with,GROUPS) puts those tools on the PATH of the rest of the line.
-with = PATH=$$(scripts/tools $(1));
+# $(call with,GROUPS) puts those tools on the PATH of the rest of the line, or
+# stops the target if it cannot get them.
+with = PATH=$$(scripts/tools $(1)) || exit;
 
 PROXY ?= switchyard
 MODE ?= iptables-nft
 
-.PHONY: build demo test test-full conformance soak bench bench-full bin/bench lint generate manifest dist clean
+.PHONY: build demo test test-full images cluster cluster-down e2e e2e-short conformance soak bench bench-full bin/bench lint generate manifest dist clean
 
 build: ## Write the three programs to bin/
 	@command -v go >/dev/null || { echo "Go is missing: install 1.26 or newer" >&2; exit 1; }
@@ -26,6 +27,21 @@ test: build ## Unit tests, and real packets in every mode
 
 test-full: build ## The same with the long runs: everything under emulation, takeovers, chaos
 	@$(call with,cluster inspect deploy) scripts/test --full
+
+images: build ## Build both images with Docker, Podman or buildah
+	@$(call with,images) scripts/images --tag='$(VERSION)'
+
+cluster: build ## Start a real cluster on this machine, with Switchyard and no kube-proxy
+	@$(call with,nodes) scripts/cluster up $(CLUSTER_FLAGS)
+
+cluster-down: ## Remove that cluster
+	@scripts/cluster down
+
+e2e: build ## Install, migrate, upgrade and roll back in a real cluster, under traffic
+	@$(call with,nodes) scripts/e2e $(E2E_FLAGS)
+
+e2e-short: build ## The part of that which CI runs: install, traffic and one upgrade
+	@$(call with,nodes) scripts/e2e -short
 
 conformance: build ## The packet-level suite, on PROXY=switchyard or kube-proxy in one MODE
 	$(call with,cluster) SWITCHYARD_BIN=$(CURDIR)/bin go test -count=1 -timeout=30m ./test/conformance -proxy=$(PROXY) -mode=$(MODE)
@@ -45,7 +61,7 @@ bin/bench:
 	go build -ldflags '$(LDFLAGS)' -o $@ ./bench
 
 lint: ## Every check that runs no test
-	go vet -tags=fullkernel,long ./...
+	go vet -tags=fullkernel,long,e2e ./...
 	$(call with,lint) golangci-lint run --timeout=15m
 	$(call with,generate) buf lint && buf format --diff --exit-code && buf breaking --against proto/released.binpb
 	go mod tidy -diff
