@@ -38,6 +38,25 @@ metadata:
   name: switchyard-ca
   namespace: kube-system
 ---
+# Helm prints no notes when it uninstalls, but it names the objects that it keeps.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: switchyard-rules-stay-on-nodes-until-cleaned-up
+  namespace: kube-system
+  annotations:
+    helm.sh/resource-policy: keep
+data:
+  README: |
+    Uninstalling Switchyard leaves its rules on the nodes, where they no longer follow changes.
+    To remove them, start kube-proxy on every node. The clean-up waits for its rules. Then run:
+      kubectl label nodes --all switchyard/cleanup=true
+      kubectl -n kube-system rollout status daemonset/switchyard-cleanup
+      kubectl label nodes --all switchyard/cleanup-
+      kubectl -n kube-system delete daemonset/switchyard-cleanup configmap/switchyard-rules-stay-on-nodes-until-cleaned-up
+    If kube-proxy is not coming back, run this first:
+      kubectl -n kube-system patch daemonset/switchyard-cleanup --type=json -p '[{"op": "remove", "path": "/spec/template/spec/initContainers/0/env"}]'
+---
 # The replicas fill in the CA's ConfigMap and Secret. They are made here because
 # the right to create an object cannot be limited to one name.
 apiVersion: v1
@@ -95,6 +114,9 @@ metadata:
   namespace: kube-system
 rules:
   - {apiGroups: [""], resources: [configmaps, secrets], resourceNames: [switchyard-ca], verbs: [get, update]}
+  # How many replicas there should be.
+  - {apiGroups: [apps], resources: [deployments/scale], resourceNames: [switchyard-controlplane], verbs: [get]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [switchyard-bootstrap-ipv4, switchyard-bootstrap-ipv6], verbs: [get, update]}
 ---
 # Agents ask the API server only where the replicas are, and who signs them.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -115,7 +137,8 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [configmaps], resourceNames: [switchyard-ca], verbs: [get]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list]}
-  - {apiGroups: [""], resources: [pods], verbs: [get]}
+  - {apiGroups: [""], resources: [pods], verbs: [get, list]}
+  - {apiGroups: [""], resources: [services], resourceNames: [switchyard], verbs: [get]}
   - {apiGroups: [""], resources: [pods/portforward], verbs: [get, create]}
   - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [switchyard-inspect], verbs: [create]}
 ---
@@ -208,14 +231,12 @@ spec:
       initContainers:
         # Only a privileged container can set sysctls and load modules.
         - name: prepare-host
-          image: "switchyard-agent:v0.1.0"
+          image: "switchyard-agent:v0.2.0"
           imagePullPolicy: IfNotPresent
           command: [switchyard-agent]
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
-            - name: NODE_IP
-              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
           resources:
             requests:
               cpu: 50m
@@ -226,20 +247,18 @@ spec:
             - --init-only
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
           volumeMounts:
-            - {name: config, mountPath: /etc/switchyard, readOnly: true}
             - {name: modules, mountPath: /lib/modules, readOnly: true}
+            - {name: config, mountPath: /etc/switchyard, readOnly: true}
             - {name: state, mountPath: /var/lib/switchyard}
             - {name: xtables-lock, mountPath: /run/xtables.lock}
       containers:
         - name: agent
-          image: "switchyard-agent:v0.1.0"
+          image: "switchyard-agent:v0.2.0"
           imagePullPolicy: IfNotPresent
           command: [switchyard-agent]
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
-            - name: NODE_IP
-              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
           resources:
             requests:
               cpu: 50m
@@ -271,16 +290,11 @@ spec:
             # With SELinux, the usual type may not write to the host's files.
             seLinuxOptions: {type: spc_t}
           volumeMounts:
-            - {name: config, mountPath: /etc/switchyard, readOnly: true}
             - {name: credentials, mountPath: /var/run/secrets/switchyard, readOnly: true}
+            - {name: config, mountPath: /etc/switchyard, readOnly: true}
             - {name: state, mountPath: /var/lib/switchyard}
             - {name: xtables-lock, mountPath: /run/xtables.lock}
       volumes:
-        - name: config
-          downwardAPI:
-            items:
-              - path: config.conf
-                fieldRef: {fieldPath: "metadata.annotations['switchyard/config']"}
         - name: credentials
           projected:
             sources:
@@ -288,6 +302,11 @@ spec:
               - configMap: {name: switchyard-ca, optional: true}
         - name: modules
           hostPath: {path: /lib/modules}
+        - name: config
+          downwardAPI:
+            items:
+              - path: config.conf
+                fieldRef: {fieldPath: "metadata.annotations['switchyard/config']"}
         - name: state
           hostPath: {path: "/var/lib/switchyard", type: DirectoryOrCreate}
         - name: xtables-lock
@@ -303,6 +322,9 @@ metadata:
   labels:
     app.kubernetes.io/name: switchyard
     app.kubernetes.io/component: cleanup
+  annotations:
+    # Rules outlive `helm uninstall`, so the means to remove them must too.
+    helm.sh/resource-policy: keep
 spec:
   selector:
     matchLabels:
@@ -313,6 +335,10 @@ spec:
       labels:
         app.kubernetes.io/name: switchyard
         app.kubernetes.io/component: cleanup
+      annotations:
+        switchyard/config: |
+          apiVersion: kubeproxy.config.k8s.io/v1alpha1
+          kind: KubeProxyConfiguration
     spec:
       hostNetwork: true
       dnsPolicy: Default
@@ -323,33 +349,31 @@ spec:
       nodeSelector:
         kubernetes.io/os: linux
         switchyard/cleanup: "true"
-      affinity:
-        # An agent that has not stopped yet would put its rules back.
-        podAntiAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            - topologyKey: kubernetes.io/hostname
-              labelSelector:
-                matchLabels:
-                  app.kubernetes.io/name: switchyard
-                  app.kubernetes.io/component: agent
       tolerations:
         - operator: Exists
       initContainers:
         - name: cleanup
-          image: "switchyard-agent:v0.1.0"
+          image: "switchyard-agent:v0.2.0"
           imagePullPolicy: IfNotPresent
           command: [switchyard-agent]
-          args: [--cleanup]
+          args: [--cleanup, --config=/etc/switchyard/config.conf]
+          env:
+            - {name: SWITCHYARD_AWAIT_KUBE_PROXY, value: "true"}
           # It may have to turn route_localnet off.
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
           volumeMounts:
+            - {name: config, mountPath: /etc/switchyard, readOnly: true}
             - {name: state, mountPath: /var/lib/switchyard}
             - {name: xtables-lock, mountPath: /run/xtables.lock}
       containers:
         - name: done
-          image: "switchyard-agent:v0.1.0"
+          image: "switchyard-agent:v0.2.0"
           imagePullPolicy: IfNotPresent
           command: [sleep, infinity]
+          # Nothing listens here. Claiming the agent's port keeps this pod off the node
+          # until the agent has stopped, which would otherwise put its rules back.
+          ports:
+            - {containerPort: 10282, hostPort: 10282}
           securityContext:
             runAsNonRoot: true
             runAsUser: 65532
@@ -358,6 +382,11 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
       volumes:
+        - name: config
+          downwardAPI:
+            items:
+              - path: config.conf
+                fieldRef: {fieldPath: "metadata.annotations['switchyard/config']"}
         - name: state
           hostPath: {path: "/var/lib/switchyard", type: DirectoryOrCreate}
         - name: xtables-lock
@@ -395,7 +424,12 @@ spec:
       nodeSelector:
         kubernetes.io/os: linux
       tolerations:
-        - key: node.kubernetes.io/not-ready
+        # The first toleration that matches a taint decides. An evicted replica keeps its
+        # host ports until its kubelet confirms, so the next one goes to another node.
+        - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 60}
+        - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 60}
+        - effect: NoSchedule
+          key: node.kubernetes.io/not-ready
           operator: Exists
         - key: node.kubernetes.io/network-unavailable
           operator: Exists
@@ -416,7 +450,7 @@ spec:
               app.kubernetes.io/component: controlplane
       containers:
         - name: controlplane
-          image: "switchyard-controlplane:v0.1.0"
+          image: "switchyard-controlplane:v0.2.0"
           imagePullPolicy: IfNotPresent
           command: [switchyard-controlplane]
           args:
@@ -430,15 +464,18 @@ spec:
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
           ports:
             - {name: grpc, containerPort: 10280, hostPort: 10280}
             - {name: http, containerPort: 10281, hostPort: 10281}
+          # The pod has no IP until its Node has an address.
           readinessProbe:
-            httpGet: {path: /readyz, port: 10281}
+            httpGet: {path: /readyz, port: 10281, host: 127.0.0.1}
             periodSeconds: 5
             timeoutSeconds: 5
           livenessProbe:
-            httpGet: {path: /livez, port: 10281}
+            httpGet: {path: /livez, port: 10281, host: 127.0.0.1}
             timeoutSeconds: 10
             failureThreshold: 6
           resources:
@@ -460,3 +497,27 @@ spec:
           projected:
             sources:
               - serviceAccountToken: {path: token, audience: switchyard, expirationSeconds: 3600}
+---
+# A replica with no pod IP is in none of the usual slices, and enters itself here.
+# The endpoints and ports are left out, so that an upgrade does not overwrite them.
+apiVersion: discovery.k8s.io/v1
+kind: EndpointSlice
+metadata:
+  name: switchyard-bootstrap-ipv4
+  namespace: kube-system
+  labels:
+    kubernetes.io/service-name: switchyard
+    endpointslice.kubernetes.io/managed-by: switchyard
+addressType: IPv4
+---
+# A replica with no pod IP is in none of the usual slices, and enters itself here.
+# The endpoints and ports are left out, so that an upgrade does not overwrite them.
+apiVersion: discovery.k8s.io/v1
+kind: EndpointSlice
+metadata:
+  name: switchyard-bootstrap-ipv6
+  namespace: kube-system
+  labels:
+    kubernetes.io/service-name: switchyard
+    endpointslice.kubernetes.io/managed-by: switchyard
+addressType: IPv6

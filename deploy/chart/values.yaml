@@ -23,9 +23,11 @@ controlPlane:
   # switchyard-controlplane. Empty has the replicas keep a CA of their own.
   tlsSecret: ""
   nodeSelector: {}
-  # A new node may not become ready until Services work on it.
+  # A new node may not become ready until Services work on it. A replica leaves a node
+  # that is not ready or unreachable after 60 s, unless an entry here has that
+  # taint's key and the effect NoExecute.
   tolerations:
-    - {key: node.kubernetes.io/not-ready, operator: Exists}
+    - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoSchedule}
     - {key: node.kubernetes.io/network-unavailable, operator: Exists}
     - {key: node.cloudprovider.kubernetes.io/uninitialized, operator: Exists}
     - {key: node-role.kubernetes.io/control-plane, operator: Exists}
@@ -56,6 +58,11 @@ agent:
   resources:
     requests: {cpu: 50m, memory: 64Mi}
   extraArgs: []
+
+cleanup:
+  # Remove a node's rules only once a running kube-proxy has written its own. Turn
+  # it off if another proxy, or none, takes over.
+  waitForKubeProxy: true
 
 inspect:
   # RBAC subjects who may use the switchyard command, such as {kind: Group, name: sre}.

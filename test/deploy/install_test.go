@@ -58,7 +58,7 @@ func TestInstalledChart(t *testing.T) {
 	// An upgrade changes some settings, and keeps the others though their source has gone.
 	rig.Must(t, configMaps.Delete(t.Context(), "kube-proxy", metav1.DeleteOptions{}))
 	ca := in.ca()
-	in.helm("upgrade", "--reset-then-reuse-values", "--set=agent.nodeSelector.switchyard/agent=null,agent.hostPID=false",
+	in.helm("upgrade", "--reset-then-reuse-values", "--set=agent.nodeSelector.switchyard/agent=null,agent.hostPID=false,cleanup.waitForKubeProxy=false",
 		"--set=agent.config.mode=nftables,agent.config.enableProfiling=false,agent.exposeMetrics=false")
 	if in.ca() != ca {
 		t.Error("the upgrade changed the CA")

@@ -56,7 +56,7 @@ func (p *pod) awaitProbes() {
 	for _, probe := range []*corev1.Probe{p.Spec.Containers[0].ReadinessProbe, p.Spec.Containers[0].LivenessProbe} {
 		host := probe.HTTPGet.Host
 		if host == "" {
-			host = p.field("status.hostIP")
+			host = p.field("status.podIP")
 		}
 		rig.Eventually(p.t, func() error {
 			_, err := p.node.GetOK(p.t.Context(), fmt.Sprintf("http://%s:%d%s", host, probe.HTTPGet.Port.IntVal, probe.HTTPGet.Path))
@@ -88,7 +88,10 @@ func (p *pod) start(spec corev1.Container) *lab.Process {
 	}
 	var references []string
 	for _, variable := range spec.Env {
-		value := p.field(variable.ValueFrom.FieldRef.FieldPath)
+		value := variable.Value
+		if variable.ValueFrom != nil {
+			value = p.field(variable.ValueFrom.FieldRef.FieldPath)
+		}
 		c.Env, references = append(c.Env, variable.Name+"="+value), append(references, "$("+variable.Name+")", value)
 	}
 	for _, arg := range slices.Concat(spec.Command, spec.Args) {
@@ -137,7 +140,7 @@ func (p *pod) capabilities(spec *corev1.Capabilities) (numbers []int) {
 }
 
 func (p *pod) field(path string) string {
-	fields := map[string]string{"spec.nodeName": p.node.Name, "status.hostIP": p.node.IP[lab.IPv4].String()}
+	fields := map[string]string{"spec.nodeName": p.node.Name, "metadata.name": p.Name, "status.podIP": p.node.IP[lab.IPv4].String()}
 	for key, value := range p.Annotations {
 		fields["metadata.annotations['"+key+"']"] = value
 	}

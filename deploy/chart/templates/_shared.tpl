@@ -44,15 +44,21 @@ imagePullSecrets:
 serviceAccountToken: {path: token, audience: switchyard, expirationSeconds: 3600}
 {{- end }}
 
-{{/* What the agent and the clean-up need of the host. */}}
-{{- define "switchyard.hostVolumes" -}}
+{{/* The volumes that the agent and the clean-up share. */}}
+{{- define "switchyard.nodeVolumes" -}}
+- name: config
+  downwardAPI:
+    items:
+      - path: config.conf
+        fieldRef: {fieldPath: "metadata.annotations['switchyard/config']"}
 - name: state
   hostPath: {path: {{ quote .Values.agent.stateDir }}, type: DirectoryOrCreate}
 - name: xtables-lock
   hostPath: {path: /run/xtables.lock, type: FileOrCreate}
 {{- end }}
 
-{{- define "switchyard.hostMounts" -}}
+{{- define "switchyard.nodeMounts" -}}
+- {name: config, mountPath: /etc/switchyard, readOnly: true}
 - {name: state, mountPath: /var/lib/switchyard}
 - {name: xtables-lock, mountPath: /run/xtables.lock}
 {{- end }}

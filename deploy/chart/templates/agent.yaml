@@ -8,8 +8,11 @@ command: [switchyard-agent]
 env:
   - name: NODE_NAME
     valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+  {{- if or .Values.agent.exposeMetrics .Values.monitoring.podMonitors (toJson .Values.agent.extraArgs | contains "$(NODE_IP)") }}
+  # This is empty until the Node has an address. With status.hostIP the pod would not start.
   - name: NODE_IP
-    valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+    valueFrom: {fieldRef: {fieldPath: status.podIP}}
+  {{- end }}
 resources:
   {{- toYaml .Values.agent.resources | nindent 2 }}
 args:
@@ -65,9 +68,8 @@ spec:
             - --init-only
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
           volumeMounts:
-            - {name: config, mountPath: /etc/switchyard, readOnly: true}
             - {name: modules, mountPath: /lib/modules, readOnly: true}
-            {{- include "switchyard.hostMounts" . | nindent 12 }}
+            {{- include "switchyard.nodeMounts" . | nindent 12 }}
       containers:
         - name: agent
           {{- include "switchyard.agentContainer" . | nindent 10 }}
@@ -95,15 +97,9 @@ spec:
             # With SELinux, the usual type may not write to the host's files.
             seLinuxOptions: {type: spc_t}
           volumeMounts:
-            - {name: config, mountPath: /etc/switchyard, readOnly: true}
             - {name: credentials, mountPath: /var/run/secrets/switchyard, readOnly: true}
-            {{- include "switchyard.hostMounts" . | nindent 12 }}
+            {{- include "switchyard.nodeMounts" . | nindent 12 }}
       volumes:
-        - name: config
-          downwardAPI:
-            items:
-              - path: config.conf
-                fieldRef: {fieldPath: "metadata.annotations['switchyard/config']"}
         - name: credentials
           projected:
             sources:
@@ -111,4 +107,4 @@ spec:
               - configMap: {name: switchyard-ca, optional: true}
         - name: modules
           hostPath: {path: /lib/modules}
-        {{- include "switchyard.hostVolumes" . | nindent 8 }}
+        {{- include "switchyard.nodeVolumes" . | nindent 8 }}

@@ -27,7 +27,20 @@ spec:
       nodeSelector:
         {{- include "switchyard.linux" $values.nodeSelector | nindent 8 }}
       tolerations:
-        {{- toYaml $values.tolerations | nindent 8 }}
+        # The first toleration that matches a taint decides. An evicted replica keeps its
+        # host ports until its kubelet confirms, so the next one goes to another node.
+        {{- range $key := list "node.kubernetes.io/not-ready" "node.kubernetes.io/unreachable" }}
+          {{- $given := false }}
+          {{- range $values.tolerations }}
+            {{- $given = or $given (and (eq (toString .key) $key) (eq (toString .effect) "NoExecute")) }}
+          {{- end }}
+          {{- if not $given }}
+        - {key: {{ $key }}, operator: Exists, effect: NoExecute, tolerationSeconds: 60}
+          {{- end }}
+        {{- end }}
+        {{- with $values.tolerations }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
       # The host ports already keep replicas on different nodes.
       topologySpreadConstraints:
         - topologyKey: topology.kubernetes.io/zone
@@ -59,15 +72,18 @@ spec:
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
           ports:
             - {name: grpc, containerPort: {{ $values.grpcPort }}, hostPort: {{ $values.grpcPort }}}
             - {name: http, containerPort: {{ $values.httpPort }}, hostPort: {{ $values.httpPort }}}
+          # The pod has no IP until its Node has an address.
           readinessProbe:
-            httpGet: {path: /readyz, port: {{ $values.httpPort }}}
+            httpGet: {path: /readyz, port: {{ $values.httpPort }}, host: 127.0.0.1}
             periodSeconds: 5
             timeoutSeconds: 5
           livenessProbe:
-            httpGet: {path: /livez, port: {{ $values.httpPort }}}
+            httpGet: {path: /livez, port: {{ $values.httpPort }}, host: 127.0.0.1}
             timeoutSeconds: 10
             failureThreshold: 6
           resources:
@@ -112,6 +128,20 @@ spec:
   ports:
     - {name: grpc, port: {{ $values.grpcPort }}}
     - {name: http, port: {{ $values.httpPort }}}
+{{- range $family := list "IPv4" "IPv6" }}
+---
+# A replica with no pod IP is in none of the usual slices, and enters itself here.
+# The endpoints and ports are left out, so that an upgrade does not overwrite them.
+apiVersion: discovery.k8s.io/v1
+kind: EndpointSlice
+metadata:
+  name: switchyard-bootstrap-{{ lower $family }}
+  namespace: {{ $.Release.Namespace }}
+  labels:
+    kubernetes.io/service-name: switchyard
+    endpointslice.kubernetes.io/managed-by: switchyard
+addressType: {{ $family }}
+{{- end }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

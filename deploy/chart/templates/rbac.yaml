@@ -53,6 +53,9 @@ metadata:
   namespace: {{ $namespace }}
 rules:
   - {apiGroups: [""], resources: [configmaps, secrets], resourceNames: [switchyard-ca], verbs: [get, update]}
+  # How many replicas there should be.
+  - {apiGroups: [apps], resources: [deployments/scale], resourceNames: [switchyard-controlplane], verbs: [get]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [switchyard-bootstrap-ipv4, switchyard-bootstrap-ipv6], verbs: [get, update]}
 ---
 # Agents ask the API server only where the replicas are, and who signs them.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -81,6 +84,7 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [configmaps], resourceNames: [switchyard-ca], verbs: [get]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list]}
-  - {apiGroups: [""], resources: [pods], verbs: [get]}
+  - {apiGroups: [""], resources: [pods], verbs: [get, list]}
+  - {apiGroups: [""], resources: [services], resourceNames: [switchyard], verbs: [get]}
   - {apiGroups: [""], resources: [pods/portforward], verbs: [get, create]}
   - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [switchyard-inspect], verbs: [create]}
