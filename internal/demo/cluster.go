@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	_ "embed"
+	"errors"
 	"fmt"
 	"net/netip"
 	"os"
@@ -46,11 +47,16 @@ type cluster struct {
 }
 
 // startCluster returns once every node forwards the Service.
-func startCluster(ctx context.Context, mode proxy.Mode) (*cluster, error) {
+func startCluster(ctx context.Context, mode proxy.Mode) (_ *cluster, err error) {
 	l, err := lab.New()
 	if err != nil {
 		return nil, err
 	}
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, l.Close())
+		}
+	}()
 	c := &cluster{manifestFile: filepath.Join(l.Dir, "manifests.yaml")}
 	if err := c.addNodes(l); err != nil {
 		return nil, err

@@ -48,14 +48,9 @@ func Run(ctx context.Context, out io.Writer, once bool) error {
 
 // run cleans nothing up: the kernel does, when the sandbox's first process ends.
 func run(ctx context.Context, out io.Writer, once bool, grpcListener, httpListener net.Listener) error {
-	mode, err := findIPTables()
-	if err != nil {
-		return err
-	}
-	fmt.Fprintf(out, "Starting a control plane and %d nodes (%s) in throwaway network namespaces.\n", len(nodeNames), mode)
 	touring, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	c, err := startCluster(touring, mode)
+	c, err := start(touring, out)
 	if err != nil {
 		return err
 	}
@@ -81,6 +76,22 @@ func run(ctx context.Context, out io.Writer, once bool, grpcListener, httpListen
 	}
 	fmt.Fprintln(out, "\nPress Ctrl-C to stop.")
 	return c.outlast(ctx)
+}
+
+// start prefers nftables mode, which needs no program. An older kernel may
+// still be able to run iptables mode.
+func start(ctx context.Context, out io.Writer) (*cluster, error) {
+	fmt.Fprintf(out, "Starting a control plane and %d nodes (%s) in throwaway network namespaces.\n", len(nodeNames), proxy.NFTables)
+	c, err := startCluster(ctx, proxy.NFTables)
+	if err == nil || ctx.Err() != nil {
+		return c, err
+	}
+	mode, found := findIPTables()
+	if !found {
+		return nil, fmt.Errorf("%w\nIf the kernel's modules are not loaded yet, run the demo with sudo. On Linux before 5.13, install iptables", err)
+	}
+	fmt.Fprintf(out, "That failed: %v\n\nStarting again with %s.\n", err, mode)
+	return startCluster(ctx, mode)
 }
 
 func tour(ctx context.Context, out io.Writer, c *cluster) error {

@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -62,7 +63,8 @@ func machine(t *testing.T) string {
 	return fmt.Sprint(string(description), processes)
 }
 
-func wantTour(t *testing.T, command *exec.Cmd) {
+// wantTour returns what the command printed.
+func wantTour(t *testing.T, command *exec.Cmd) []byte {
 	t.Helper()
 	before := machine(t)
 	output, err := command.CombinedOutput()
@@ -94,6 +96,7 @@ func wantTour(t *testing.T, command *exec.Cmd) {
 	if total != 600 || min(sizes[0], sizes[1], sizes[2]) < 20 || max(sizes[0], sizes[1], sizes[2]) > 150 {
 		t.Errorf("want 600 answers, and about 100 bytes for each node:\n%s", output)
 	}
+	return output
 }
 
 func TestTheTourRunsOnceAndLeavesNothingBehind(t *testing.T) { wantTour(t, demo(t, "--once")) }
@@ -113,14 +116,49 @@ func ordinaryUser() *syscall.SysProcAttr {
 	}
 }
 
-func TestTheTourNeedsNoRoot(t *testing.T) {
-	command := demo(t, "--once")
-	command.SysProcAttr = ordinaryUser()
+// hideSystemPrograms leaves a command from [demo] no program to find but
+// Switchyard's own. Its PATH is not enough, as the sandbox adds the sbin folders.
+func hideSystemPrograms(command *exec.Cmd, runAs ...string) *exec.Cmd {
+	const script = `for dir in /usr/sbin /sbin; do mount -n -t tmpfs tmpfs $dir; done; exec "$@"`
+	hidden := exec.Command("sh", slices.Concat([]string{"-ec", script, "sh"}, runAs, []string{"env", "PATH=/nowhere"}, command.Args)...)
+	hidden.Dir, hidden.Env = command.Dir, command.Env
+	hidden.SysProcAttr = &syscall.SysProcAttr{Unshareflags: unix.CLONE_NEWNS}
+	return hidden
+}
+
+func TestTheTourNeedsNoOtherProgramAndNoRoot(t *testing.T) {
+	user := []string{"unshare", "--map-user=1000", "--map-group=1000"}
 	// Where the tests run as the real root there is a real other user, which is stricter.
 	if users, _ := os.ReadFile("/proc/self/uid_map"); bytes.Contains(users, []byte("4294967295")) {
-		command.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534}}
+		user = []string{"setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"}
 	}
-	wantTour(t, command)
+	for name, runAs := range map[string][]string{"root": nil, "an ordinary user": user} {
+		t.Run(name, func(t *testing.T) {
+			output := wantTour(t, hideSystemPrograms(demo(t, "--once"), runAs...))
+			if complaint := regexp.MustCompile(`(?i)warn|error|fail|cannot|missing|iptables`).Find(output); complaint != nil {
+				t.Errorf("the tour says %q:\n%s", complaint, output)
+			}
+		})
+	}
+}
+
+// withoutNFTables gives a command from [demo] an agent that ends in nftables
+// mode, as the real one does on an old kernel.
+func withoutNFTables(t *testing.T, command *exec.Cmd) *exec.Cmd {
+	t.Helper()
+	agent := filepath.Join(filepath.Dir(command.Path), "switchyard-agent")
+	rig.Must(t, os.Rename(agent, agent+".real"))
+	rig.Must(t, os.WriteFile(agent, []byte(`#!/bin/sh
+		case "$*" in *--proxy-mode=nftables*) echo this kernel is too old; exit 1; esac
+		exec "$0.real" "$@"`), 0o755))
+	return command
+}
+
+func TestTheTourFallsBackToIPTables(t *testing.T) {
+	output := wantTour(t, withoutNFTables(t, demo(t, "--once")))
+	if !regexp.MustCompile(`(?s)this kernel is too old.*Starting again with iptables`).Match(output) {
+		t.Errorf("want the reason for the change of mode:\n%s", output)
+	}
 }
 
 func TestWhatIsLackingIsNamed(t *testing.T) {
@@ -139,8 +177,7 @@ func TestWhatIsLackingIsNamed(t *testing.T) {
 	for want, command := range map[string]*exec.Cmd{
 		"needs switchyard-controlplane and switchyard-agent": alone,
 		"this host does not let you make namespaces":         after("echo 0 >/proc/sys/user/max_user_namespaces", limited),
-		"iptables is missing": after(`for variant in nft legacy; do
-			if path=$(command -v iptables-$variant); then mount --bind /dev/null "$path"; fi; done`, &syscall.SysProcAttr{Unshareflags: unix.CLONE_NEWNS}),
+		"On Linux before 5.13, install iptables":             hideSystemPrograms(withoutNFTables(t, demo(t, "--once"))),
 	} {
 		if output, err := command.CombinedOutput(); err == nil || !strings.Contains(string(output), want) {
 			t.Errorf("want a failure that says %q, got %v:\n%s", want, err, output)

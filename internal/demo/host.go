@@ -7,7 +7,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strings"
 	"syscall"
 
 	"github.com/switchyard-proxy/switchyard/internal/lab/netns"
@@ -52,21 +51,13 @@ func freeAddress(usual int) string {
 	return address
 }
 
-// findIPTables returns a variant of iptables that works. It runs in the
-// sandbox, because listing a table can create it.
-func findIPTables() (proxy.Mode, error) {
-	var failures []error
+// findIPTables returns a variant of iptables that works, if there is one. It
+// runs in the sandbox, because listing a table can create it.
+func findIPTables() (_ proxy.Mode, found bool) {
 	for _, mode := range []proxy.Mode{proxy.IPTablesNFT, proxy.IPTablesLegacy} {
-		output, err := exec.Command(string(mode), "-t", "nat", "-S").CombinedOutput()
-		if err == nil {
-			return mode, nil
-		}
-		if !errors.Is(err, exec.ErrNotFound) {
-			failures = append(failures, fmt.Errorf("  %s: %w: %s", mode, err, strings.Join(strings.Fields(string(output)), " ")))
+		if exec.Command(string(mode), "-t", "nat", "-S").Run() == nil {
+			return mode, true
 		}
 	}
-	if len(failures) == 0 {
-		return "", errors.New("iptables is missing: install the package iptables, 1.8.4 or newer")
-	}
-	return "", fmt.Errorf("iptables cannot use NAT here; if the kernel's modules are not loaded yet, run the demo with sudo\n%w", errors.Join(failures...))
+	return "", false
 }

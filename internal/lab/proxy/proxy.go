@@ -5,7 +5,9 @@ package proxy
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -108,7 +110,8 @@ func start(node *lab.Node, mode Mode, program string, flags []string) (*lab.Proc
 	if mode == IPTablesLegacy {
 		variant = lab.Legacy
 	}
-	if _, err := node.UseIPTables(variant); err != nil {
+	// nftables mode uses iptables only to remove other modes' rules, and works without.
+	if _, err := node.UseIPTables(variant); err != nil && (mode != NFTables || !errors.Is(err, exec.ErrNotFound)) {
 		return nil, err
 	}
 	return node.Start(node.Command(program, append([]string{
