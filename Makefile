@@ -12,6 +12,9 @@ with = PATH=$$(scripts/tools $(1)) || exit;
 
 PROXY ?= switchyard
 MODE ?= iptables-nft
+# An image for another architecture needs emulation (binfmt_misc) to build.
+IMAGE_ARCHS ?= $(shell go env GOHOSTARCH)
+TEST_TOOLS := netfilter cluster inspect deploy browser emulator
 
 .PHONY: build demo test test-full images cluster cluster-down e2e e2e-short conformance soak bench bench-full bin/bench lint generate manifest dist clean
 
@@ -23,10 +26,10 @@ demo: build ## Run a small cluster in namespaces; DEMO_FLAGS=--once exits by its
 	@bin/switchyard demo $(DEMO_FLAGS)
 
 test: build ## Unit tests, and real packets in every mode
-	@$(call with,cluster inspect deploy) scripts/test
+	@$(call with,$(TEST_TOOLS)) scripts/test
 
 test-full: build ## The same with the long runs: everything under emulation, takeovers, chaos
-	@$(call with,cluster inspect deploy) scripts/test --full
+	@$(call with,$(TEST_TOOLS)) scripts/test --full
 
 images: build ## Build both images with Docker, Podman or buildah
 	@$(call with,images) scripts/images --tag='$(VERSION)'
@@ -44,25 +47,29 @@ e2e-short: build ## The part of that which CI runs: install, traffic and one upg
 	@$(call with,nodes) scripts/e2e -short
 
 conformance: build ## The packet-level suite, on PROXY=switchyard or kube-proxy in one MODE
-	$(call with,cluster) SWITCHYARD_BIN=$(CURDIR)/bin go test -count=1 -timeout=30m ./test/conformance -proxy=$(PROXY) -mode=$(MODE)
+	$(call with,netfilter cluster) SWITCHYARD_BIN=$(CURDIR)/bin go test -count=1 -timeout=30m ./test/conformance -proxy=$(PROXY) -mode=$(MODE)
 
 soak: build ## Ten minutes of chaos in one MODE
-	$(call with,cluster) SWITCHYARD_BIN=$(CURDIR)/bin go test -count=1 -timeout=30m -v -run=Chaos ./test/faults -mode=$(MODE) -duration=10m
+	$(call with,netfilter cluster) SWITCHYARD_BIN=$(CURDIR)/bin go test -count=1 -timeout=30m -v -run=Chaos ./test/faults -mode=$(MODE) -duration=10m
 
 bench: build bin/bench ## Measure beside kube-proxy for a few minutes; BENCH_FLAGS=--help lists the choices
-	$(call with,cluster) SWITCHYARD_BIN=$(CURDIR)/bin bin/bench $(BENCH_FLAGS)
+	$(call with,netfilter cluster) SWITCHYARD_BIN=$(CURDIR)/bin bin/bench $(BENCH_FLAGS)
 
 bench-full: build bin/bench ## Measure every target, IPVS under emulation first
-	$(call with,cluster) SWITCHYARD_BIN=$(CURDIR)/bin IPVS_KERNEL_OUT=$(CURDIR)/bench/out/ipvs IPVS_KERNEL_TIMEOUT=7200 IPVS_KERNEL_MEMORY=4096 IPVS_KERNEL_CPUS=2 \
+	$(call with,netfilter cluster emulator) SWITCHYARD_BIN=$(CURDIR)/bin IPVS_KERNEL_OUT=$(CURDIR)/bench/out/ipvs IPVS_KERNEL_TIMEOUT=7200 IPVS_KERNEL_MEMORY=4096 IPVS_KERNEL_CPUS=2 \
 		scripts/with-ipvs-kernel bin/bench $(BENCH_FLAGS) --plan=emulated --out=bench/out/ipvs >/dev/null
-	$(call with,cluster) SWITCHYARD_BIN=$(CURDIR)/bin bin/bench --plan=full --include=bench/out/ipvs/results.json $(BENCH_FLAGS)
+	$(call with,netfilter cluster) SWITCHYARD_BIN=$(CURDIR)/bin bin/bench --plan=full --include=bench/out/ipvs/results.json $(BENCH_FLAGS)
 
 bin/bench:
 	go build -ldflags '$(LDFLAGS)' -o $@ ./bench
 
-lint: ## Every check that runs no test
+# SC2329 takes a function that only a trap calls for dead code.
+lint: ## Every check that runs none of the programs
 	go vet -tags=fullkernel,long,e2e ./...
+	go test -count=1 ./cmd/switchyard -run=OnOtherSystems
 	$(call with,lint) golangci-lint run --timeout=15m
+	$(call with,lint) actionlint .github/workflows/*.yaml
+	$(call with,lint) grep -rlE '^#!/(usr/)?bin/(env )?(ba)?sh' .ci deploy scripts | xargs shellcheck --external-sources --source-path=SCRIPTDIR --exclude=SC2329
 	$(call with,generate) buf lint && buf format --diff --exit-code && buf breaking --against proto/released.binpb
 	go mod tidy -diff
 
@@ -72,8 +79,8 @@ generate: ## Rewrite the code that comes from proto/
 manifest: ## Rewrite the plain manifest from the chart
 	$(call with,deploy) deploy/render
 
-dist: ## Write an archive for each platform, and their checksums, to dist/
-	scripts/dist '$(VERSION)' '$(LDFLAGS)'
+dist: build ## Write a release to dist/: programs, chart, manifest, images for IMAGE_ARCHS, and checksums
+	@$(call with,release $(if $(IMAGE_ARCHS),images)) scripts/dist '$(VERSION)' '$(LDFLAGS)' $(IMAGE_ARCHS)
 
 clean:
 	rm -rf bin dist .tools
