@@ -47,6 +47,9 @@ type Config struct {
 	Peers []string
 	// Service is the replicas' own Service, as namespace/name.
 	Service string
+	// PodName and NodeName, if set, say where this replica runs. They go into the
+	// entry that it makes for itself while no slice of Service lists it.
+	PodName, NodeName string
 	// AgentNodeSelector is a label selector for the Nodes that should run an agent.
 	AgentNodeSelector string
 

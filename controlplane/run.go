@@ -29,6 +29,7 @@ type replica struct {
 	registry *prometheus.Registry
 	problems *prometheus.GaugeVec
 
+	api      apiAccess
 	store    *source.Store
 	source   runningSource
 	view     *view.View
@@ -79,6 +80,7 @@ func Run(ctx context.Context, config Config) error {
 		defer stopped()
 		return r.server.Serve(ctx, config.Listener)
 	})
+	group.Go(func() error { return r.runMembership(ctx) })
 	group.Go(func() error { return r.source.Run(serving) })
 	group.Go(func() error { return r.publish(serving) })
 	group.Go(func() error { return r.events.Run(serving) })
@@ -118,6 +120,7 @@ func newReplica(config Config) (*replica, error) {
 		if err != nil {
 			return nil, err
 		}
+		r.api = apiAccess{api.Client, address}
 		r.source, eventsClient, servers = source.NewAPI(r.store, api, r.log), api.Client.EventsV1(), append(servers, address)
 		if r.security, err = r.newSecurity(api.Client); err != nil {
 			return nil, err

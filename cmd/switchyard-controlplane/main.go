@@ -4,6 +4,7 @@ package main
 import (
 	"fmt"
 	"net"
+	"os"
 
 	"github.com/spf13/cobra"
 
@@ -13,6 +14,7 @@ import (
 
 func main() {
 	config := controlplane.DefaultConfig()
+	config.PodName, config.NodeName = os.Getenv("POD_NAME"), os.Getenv("NODE_NAME")
 	var logging program.Logging
 	var profileListen string
 	command := &cobra.Command{

@@ -2,6 +2,7 @@ package fleet
 
 import (
 	"cmp"
+	"fmt"
 	"maps"
 	"slices"
 	"time"
@@ -11,6 +12,9 @@ import (
 
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
+
+// maxMissing keeps a mistyped scale from swamping every answer.
+const maxMissing = 100
 
 // Census is the whole fleet, with each node counted once. Nothing in it may be changed.
 type Census struct {
@@ -68,6 +72,7 @@ func (p *Peers) Census() Census {
 			}
 		}
 	}
+	census.Replicas = append(census.Replicas, p.missing(len(census.Replicas))...)
 	p.mu.Unlock()
 
 	for _, name := range slices.Sorted(maps.Keys(accounts)) {
@@ -76,6 +81,17 @@ func (p *Peers) Census() Census {
 	slices.SortFunc(census.Replicas, func(a, b *pb.ReplicaStatus) int { return cmp.Compare(a.GetName(), b.GetName()) })
 	census.Summary = summarise(census.Nodes)
 	return census
+}
+
+// missing returns a status for each wanted replica beyond those that are known. It needs the lock.
+func (p *Peers) missing(known int) (statuses []*pb.ReplicaStatus) {
+	for i := range min(p.wanted-known, maxMissing) {
+		statuses = append(statuses, &pb.ReplicaStatus{
+			Name: fmt.Sprint("missing-", i+1), State: pb.ReplicaState_REPLICA_STATE_MISSING,
+			Error: fmt.Sprintf("Deployment %s wants %d replicas and has %d; look at its pods", p.deployment, p.wanted, known),
+		})
+	}
+	return statuses
 }
 
 // believed never takes an unreachable replica's old word for health.

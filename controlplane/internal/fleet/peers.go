@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/status"
 
+	"github.com/switchyard-proxy/switchyard/internal/state"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
@@ -32,6 +33,9 @@ type Peers struct {
 
 	mu    sync.Mutex
 	peers map[string]*peer // by address
+	// wanted is how many replicas the Deployment asks for, this one included.
+	wanted     int
+	deployment state.Name
 }
 
 type peer struct {
@@ -70,6 +74,13 @@ func (p *Peers) Set(addresses []string) {
 			p.peers[address] = &peer{}
 		}
 	}
+}
+
+// SetWanted says how many replicas a Deployment wants; 0 if that is not known.
+func (p *Peers) SetWanted(deployment state.Name, wanted int) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.deployment, p.wanted = deployment, wanted
 }
 
 // Others returns the addresses that are not known to be this replica's own.

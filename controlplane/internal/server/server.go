@@ -174,6 +174,9 @@ func (s *Server) SetReplicas(addresses []string) {
 	}
 }
 
+// SetWanted says how many replicas a Deployment wants; 0 if that is not known.
+func (s *Server) SetWanted(deployment state.Name, wanted int) { s.peers.SetWanted(deployment, wanted) }
+
 // Serve serves until ctx ends, and then lets its agents go at a pace that the
 // other replicas can take.
 func (s *Server) Serve(ctx context.Context, listener net.Listener) error {

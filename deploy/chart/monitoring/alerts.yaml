@@ -1,5 +1,5 @@
 # docs/runbook.md has an entry for each alert. Every replica reports the whole
-# fleet, and one that is cut off sees it too darkly, so the lowest count of nodes is taken.
+# fleet, and one that is cut off sees it too darkly, so the lowest count is taken.
 groups:
   - name: switchyard
     rules:
@@ -9,6 +9,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "No replica serves, so no node follows changes."
+      - alert: SwitchyardReplicaMissing
+        expr: min(sum without (state) (switchyard_replicas{state=~"missing|unreachable|not_ready"})) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} replica(s) are missing, unreachable or not ready."
       - alert: SwitchyardReplicaStale
         expr: switchyard_api_contact_age_seconds > 60
         for: 2m

@@ -14,6 +14,32 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations: {summary: "No replica serves, so no node follows changes."}
+  - name: a rolling update passes, and a replica that is unreachable and then missing does not
+    interval: 1m
+    input_series:
+      - {series: 'switchyard_replicas{instance="a", state="serving"}', values: 2 1 1 2x11 1x20}
+      - {series: 'switchyard_replicas{instance="a", state="unreachable"}', values: 0x14 1x4 0x15}
+      - {series: 'switchyard_replicas{instance="a", state="missing"}', values: 0 1 1 0x16 1x15}
+    alert_rule_test:
+      - {alertname: SwitchyardReplicaMissing, eval_time: 12m}
+      - {alertname: SwitchyardReplicaMissing, eval_time: 24m}
+      - alertname: SwitchyardReplicaMissing
+        eval_time: 26m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "1 replica(s) are missing, unreachable or not ready."}
+  - name: a replica that never gets ready counts once, though it knows of no other
+    interval: 1m
+    input_series:
+      - {series: 'switchyard_replicas{instance="a", state="not_ready"}', values: 1x15}
+      - {series: 'switchyard_replicas{instance="b", state="not_ready"}', values: 1x15}
+      - {series: 'switchyard_replicas{instance="b", state="missing"}', values: 1x15}
+    alert_rule_test:
+      - alertname: SwitchyardReplicaMissing
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "1 replica(s) are missing, unreachable or not ready."}
   - name: one replica loses the API server
     interval: 1m
     input_series:

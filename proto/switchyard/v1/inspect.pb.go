@@ -35,6 +35,8 @@ const (
 	ReplicaState_REPLICA_STATE_STALE ReplicaState = 3
 	// The replica that was asked cannot reach it. Its nodes show as stale.
 	ReplicaState_REPLICA_STATE_UNREACHABLE ReplicaState = 4
+	// The replicas' Deployment wants it, and no slice of their Service lists it.
+	ReplicaState_REPLICA_STATE_MISSING ReplicaState = 5
 )
 
 // Enum value maps for ReplicaState.
@@ -45,6 +47,7 @@ var (
 		2: "REPLICA_STATE_NOT_READY",
 		3: "REPLICA_STATE_STALE",
 		4: "REPLICA_STATE_UNREACHABLE",
+		5: "REPLICA_STATE_MISSING",
 	}
 	ReplicaState_value = map[string]int32{
 		"REPLICA_STATE_UNSPECIFIED": 0,
@@ -52,6 +55,7 @@ var (
 		"REPLICA_STATE_NOT_READY":   2,
 		"REPLICA_STATE_STALE":       3,
 		"REPLICA_STATE_UNREACHABLE": 4,
+		"REPLICA_STATE_MISSING":     5,
 	}
 )
 
@@ -928,11 +932,11 @@ func (x *FleetSummary) GetMaxLag() *durationpb.Duration {
 // One replica of the control plane.
 type ReplicaStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Its address, if it has never answered.
+	// Its address, if it has never answered. Missing replicas are numbered.
 	Name    string       `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	Address string       `protobuf:"bytes,2,opt,name=address,proto3" json:"address,omitempty"`
 	State   ReplicaState `protobuf:"varint,3,opt,name=state,proto3,enum=switchyard.v1.ReplicaState" json:"state,omitempty"`
-	// Why it cannot be reached.
+	// Why it cannot be reached, or counts as missing.
 	Error   string `protobuf:"bytes,4,opt,name=error,proto3" json:"error,omitempty"`
 	Version string `protobuf:"bytes,5,opt,name=version,proto3" json:"version,omitempty"`
 	// The agents connected to it.
@@ -1600,13 +1604,14 @@ const file_switchyard_v1_inspect_proto_rawDesc = "" +
 	"\n" +
 	"sent_bytes\x18\x0f \x01(\x04R\tsentBytes\x128\n" +
 	"\n" +
-	"report_age\x18\x10 \x01(\v2\x19.google.protobuf.DurationR\treportAge*\x9d\x01\n" +
+	"report_age\x18\x10 \x01(\v2\x19.google.protobuf.DurationR\treportAge*\xb8\x01\n" +
 	"\fReplicaState\x12\x1d\n" +
 	"\x19REPLICA_STATE_UNSPECIFIED\x10\x00\x12\x19\n" +
 	"\x15REPLICA_STATE_SERVING\x10\x01\x12\x1b\n" +
 	"\x17REPLICA_STATE_NOT_READY\x10\x02\x12\x17\n" +
 	"\x13REPLICA_STATE_STALE\x10\x03\x12\x1d\n" +
-	"\x19REPLICA_STATE_UNREACHABLE\x10\x04*\xba\x01\n" +
+	"\x19REPLICA_STATE_UNREACHABLE\x10\x04\x12\x19\n" +
+	"\x15REPLICA_STATE_MISSING\x10\x05*\xba\x01\n" +
 	"\tNodeState\x12\x1a\n" +
 	"\x16NODE_STATE_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12NODE_STATE_IN_SYNC\x10\x01\x12\x15\n" +

@@ -27,7 +27,7 @@ export const states = [
   look("disconnected", "Disconnected", "ring", 3, "Its agent’s stream has ended. Its last rules stay in place."),
   look("no_agent", "No agent", "dash", 2, "No agent has connected for it."),
 ];
-export const [inSync, behind, failing, stale, disconnected] = states;
+export const [inSync, behind, failing, stale, disconnected, noAgent] = states;
 
 // Every node is behind for a moment at every change, which is no cause for alarm.
 export const updating = look("updating", "Updating", "dot", 0, "A change is on its way to its kernel.");
