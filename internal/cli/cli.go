@@ -52,7 +52,8 @@ The replicas, their CA and a token are found through the kubeconfig. The exit
 status is 0 if all is well, 2 if the answer is that something is wrong, and 1 if
 there is no answer.`,
 	}}
-	name, args := filepath.Base(commandLine[0]), commandLine[1:]
+	// Windows ignores the case of a program's name, and adds .exe.
+	name, args := strings.ToLower(filepath.Base(commandLine[0])), commandLine[1:]
 	if strings.HasPrefix(name, "kubectl") {
 		t.Root.Annotations = map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl switchyard"}
 	}
@@ -122,7 +123,7 @@ func (t *Tool) verb(f func(context.Context, call) error) func(*cobra.Command, []
 
 func isTerminal(w io.Writer) bool {
 	file, ok := w.(*os.File)
-	return ok && term.IsTerminal(int(file.Fd())) && os.Getenv("TERM") != "dumb"
+	return ok && term.IsTerminal(int(file.Fd())) && os.Getenv("TERM") != "dumb" && enableEscapes(file)
 }
 
 // advise returns an error's text, safe to print, with what to do about it.

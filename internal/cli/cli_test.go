@@ -32,20 +32,27 @@ func execute(t *testing.T, commandLine string) (stdout string, _ error) {
 
 func TestBadArgumentsAreNamed(t *testing.T) {
 	for line, want := range map[string]string{
-		"status --state=happy":                     "none of failing, stale",
-		"status -o xml":                            "one of table, json, yaml",
-		"status --insecure --control-plane=a":      "not HOST:PORT",
-		"status --insecure --token=x":              "cannot go with",
-		"status --control-plane-service=a":         "NAMESPACE/NAME",
-		"snapshot":                                 "name a node",
-		"wait":                                     "usage: switchyard wait service/NAME",
-		"wait deployment/web":                      "is not a Service",
-		"wait service/web --timeout=2h":            "at most 1h",
-		"explain service/web":                      "--node",
-		"dashboard --listen=0.0.0.0:8001":          "must be a loopback IP",
-		"wait service/web --kubeconfig=/not/there": "reading the kubeconfig",
+		"status --state=happy":                       "none of failing, stale",
+		"status -o xml":                              "one of table, json, yaml",
+		"status --insecure --control-plane=a":        "not HOST:PORT",
+		"status --insecure --token=x":                "cannot go with",
+		"status --control-plane-service=a":           "NAMESPACE/NAME",
+		"status --wait":                              "there is no kubeconfig",
+		"status --wait=0":                            "above zero",
+		"status --wait 30s":                          "write --wait=30s",
+		"status --wait --watch":                      "cannot go with --wait",
+		"status --wait --insecure --control-plane=a": "not HOST:PORT",
+		"status --wait --ca-file=/not/there":         "reading --ca-file",
+		"status --wait --ca-file=/dev/null":          "must be PEM",
+		"snapshot":                                   "name a node",
+		"wait":                                       "usage: switchyard wait service/NAME",
+		"wait deployment/web":                        "is not a Service",
+		"wait service/web --timeout=2h":              "at most 1h",
+		"explain service/web":                        "--node",
+		"dashboard --listen=0.0.0.0:8001":            "must be a loopback IP",
+		"wait service/web --kubeconfig=/not/there":   "reading the kubeconfig",
 	} {
-		if _, err := execute(t, "switchyard "+line); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := execute(t, "switchyard "+line); err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "no answer in") {
 			t.Errorf("%s: got %v, want %q", line, err, want)
 		}
 	}
@@ -55,6 +62,8 @@ func TestItWorksAsAKubectlPlugin(t *testing.T) {
 	for line, want := range map[string]string{
 		"/bin/kubectl-switchyard wait --help":               "kubectl switchyard wait service/NAME",
 		"/bin/kubectl_complete-switchyard status --state n": "no-agent\n",
+		"Kubectl-Switchyard.EXE wait --help":                "kubectl switchyard wait service/NAME",
+		"kubectl_complete-switchyard.exe status --state n":  "no-agent\n",
 		"/bin/kubectl-switchyard version":                   "switchyard ",
 	} {
 		if got, err := execute(t, line); err != nil || !strings.Contains(got, want) {
@@ -80,17 +89,22 @@ func (*faulty) Explain(context.Context, *pb.ExplainRequest) (*pb.ExplainResponse
 	return nil, status.Error(codes.NotFound, "no\x1b[2J\nsuch")
 }
 
-func TestFaultsOfAReplica(t *testing.T) {
+// serve runs a replica, and returns the start of a command line that asks it.
+func serve(t *testing.T, replica pb.InspectServer) string {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		t.Fatal(err)
 	}
 	server := grpc.NewServer()
-	pb.RegisterInspectServer(server, &faulty{})
+	pb.RegisterInspectServer(server, replica)
 	healthpb.RegisterHealthServer(server, health.NewServer())
 	go func() { _ = server.Serve(listener) }()
-	defer server.Stop()
-	program := fmt.Sprint("switchyard --insecure --control-plane=", listener.Addr())
+	t.Cleanup(server.Stop)
+	return fmt.Sprint("switchyard --insecure --control-plane=", listener.Addr())
+}
+
+func TestFaultsOfAReplica(t *testing.T) {
+	program := serve(t, &faulty{})
 
 	if got, err := execute(t, program+" wait web"); err != nil || !strings.Contains(got, "default/web is live on 7 nodes") {
 		t.Errorf("a wait that was dropped once: got %q, %v", got, err)

@@ -12,6 +12,7 @@ import (
 	"net/url"
 	"os"
 	"os/exec"
+	"runtime"
 
 	"github.com/spf13/cobra"
 
@@ -102,8 +103,16 @@ func isLoopback(hostHeader string) bool {
 
 // openBrowser does what it can: the address has been printed anyway.
 func openBrowser(address string) {
-	// Without a desktop, xdg-open would start a text browser in this terminal.
-	if os.Getenv("DISPLAY") != "" || os.Getenv("WAYLAND_DISPLAY") != "" {
-		go func() { _ = exec.Command("xdg-open", address).Run() }()
+	var opener *exec.Cmd
+	switch {
+	case runtime.GOOS == "darwin":
+		opener = exec.Command("open", address)
+	case runtime.GOOS == "windows":
+		opener = exec.Command("rundll32", "url.dll,FileProtocolHandler", address)
+	case os.Getenv("DISPLAY") != "" || os.Getenv("WAYLAND_DISPLAY") != "":
+		opener = exec.Command("xdg-open", address)
+	default:
+		return // without a desktop, xdg-open would start a text browser in this terminal
 	}
+	go func() { _ = opener.Run() }()
 }

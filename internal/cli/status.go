@@ -25,6 +25,7 @@ type statusVerb struct {
 	states   []string
 	watch    bool
 	interval time.Duration
+	wait     time.Duration
 }
 
 func (t *Tool) statusCommand() *cobra.Command {
@@ -35,8 +36,12 @@ func (t *Tool) statusCommand() *cobra.Command {
 		Long: `Show a summary of the fleet, its replicas, and the nodes that need attention,
 worst first. With a NODE, show that node and all that its agent complains of.
 
-The exit status is 2 if a replica is not serving or a selected node needs attention.`,
+The exit status is 2 if a replica is not serving or a selected node needs attention.
+
+With --wait, it first waits until all is well, even if nothing runs yet. When the
+time runs out, the exit status is 2, or 1 if there has been no answer.`,
 		Example: `  switchyard status --watch
+  switchyard status node-a --wait=2m
   switchyard status --zone eu-west-1a --all
   switchyard status --state failing,stale -o json`,
 		Args: between(0, 1), ValidArgsFunction: t.firstArgument(nodeNames), RunE: t.verb(v.run),
@@ -49,7 +54,10 @@ The exit status is 2 if a replica is not serving or a selected node needs attent
 	flags.StringVar(&v.filter.Zone, "zone", "", "Only nodes in this zone.")
 	flags.StringVar(&v.filter.NameContains, "name-contains", "", "Only nodes whose name contains this.")
 	flags.BoolVarP(&v.watch, "watch", "w", false, "Keep showing it until interrupted.")
-	flags.DurationVar(&v.interval, "interval", 2*time.Second, "The pause between the looks of --watch.")
+	flags.DurationVar(&v.interval, "interval", 2*time.Second, "The pause between the looks of --watch and --wait.")
+	flags.DurationVar(&v.wait, "wait", 0, "Wait this long for the answer to be healthy.")
+	flags.Lookup("wait").NoOptDefVal = defaultHealthWait.String()
+	command.PreRunE = v.checkWait
 	completeFlag(command, "state", cobra.FixedCompletions(stateNames(), cobra.ShellCompDirectiveNoFileComp))
 	completeFlag(command, "zone", t.completer(zones))
 	return command
@@ -81,10 +89,20 @@ func (v *statusVerb) run(ctx context.Context, c call) error {
 	if v.watch {
 		return v.keepShowing(ctx, c)
 	}
-	fleet, err := v.look(ctx, c)
-	if err != nil {
+	if err := c.Check(); err != nil {
 		return err
 	}
+	if v.wait > 0 {
+		return v.awaitHealth(ctx, c)
+	}
+	fleet, err := v.look(ctx, c)
+	if err != nil {
+		return suggestWait(err)
+	}
+	return v.report(c, fleet)
+}
+
+func (v *statusVerb) report(c call, fleet *pb.ListNodesResponse) error {
 	c.badNews = !v.Healthy(fleet)
 	return c.printer.Status(fleet, v.Status)
 }

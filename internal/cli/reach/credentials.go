@@ -3,6 +3,7 @@ package reach
 import (
 	"context"
 	"crypto/tls"
+	"errors"
 	"fmt"
 	"net/http"
 	"os"
@@ -26,6 +27,9 @@ const (
 	tokenLifetime = 10 * time.Minute
 )
 
+// ErrNoCA is the cause of the error when the ConfigMap for the CA is still empty.
+var ErrNoCA = errors.New("no replica has published its CA yet")
+
 // credentials are what a replica is believed by, and what it is shown.
 type credentials struct {
 	dialOptions []grpc.DialOption
@@ -40,9 +44,9 @@ func (c *Client) credentials(ctx context.Context) (credentials, error) {
 	if err != nil {
 		return credentials{}, err
 	}
-	config, err := trust.TLSConfig(bundle)
+	config, err := c.tlsConfig(bundle)
 	if err != nil {
-		return credentials{}, fmt.Errorf("%w: it must be PEM, as in the key %s of the ConfigMap %s%s", err, trust.CAKey, c.options.Service, trust.CASuffix)
+		return credentials{}, err
 	}
 	// Asking now keeps a plugin's prompt, or its failure, out of the race for a replica.
 	if _, err := c.token(ctx); err != nil {
@@ -52,13 +56,25 @@ func (c *Client) credentials(ctx context.Context) (credentials, error) {
 	return credentials{options, config}, err
 }
 
+func (c *Client) tlsConfig(bundle []byte) (*tls.Config, error) {
+	config, err := trust.TLSConfig(bundle)
+	if err != nil {
+		return nil, fmt.Errorf("%w: it must be PEM, as in the key %s of the ConfigMap %s%s", err, trust.CAKey, c.options.Service, trust.CASuffix)
+	}
+	return config, nil
+}
+
+func (c *Client) readCAFile() ([]byte, error) {
+	bundle, err := os.ReadFile(c.options.CAFile)
+	if err != nil {
+		return nil, fmt.Errorf("reading --ca-file: %w", err)
+	}
+	return bundle, nil
+}
+
 func (c *Client) bundle(ctx context.Context) ([]byte, error) {
 	if c.options.CAFile != "" {
-		bundle, err := os.ReadFile(c.options.CAFile)
-		if err != nil {
-			return nil, fmt.Errorf("reading --ca-file: %w", err)
-		}
-		return bundle, nil
+		return c.readCAFile()
 	}
 	api, err := c.cluster.api()
 	if err != nil {
@@ -68,6 +84,9 @@ func (c *Client) bundle(ctx context.Context) ([]byte, error) {
 	published, err := api.core.ConfigMaps(namespace).Get(ctx, name+trust.CASuffix, metav1.GetOptions{})
 	if err != nil {
 		return nil, fmt.Errorf("reading the replicas' CA: %w\nPass it with --ca-file, or pass --insecure if the replicas run with that", err)
+	}
+	if published.Data[trust.CAKey] == "" {
+		return nil, fmt.Errorf("%w in the ConfigMap %s%s\nPass --insecure if the replicas run with that", ErrNoCA, c.options.Service, trust.CASuffix)
 	}
 	return []byte(published.Data[trust.CAKey]), nil
 }

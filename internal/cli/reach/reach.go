@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"strconv"
 	"sync"
 	"time"
@@ -70,6 +71,29 @@ func New(options Options) (*Client, error) {
 	return &Client{options: options, cluster: newCluster(options)}, nil
 }
 
+// Check finds the mistakes that no later try can get past: those in the flags,
+// and in the files that they name. It makes no connection.
+func (c *Client) Check() error {
+	o := c.options
+	if _, err := c.namedRoutes(); err != nil {
+		return err
+	}
+	if o.CAFile != "" {
+		bundle, err := c.readCAFile()
+		if err != nil {
+			return err
+		}
+		if _, err := c.tlsConfig(bundle); err != nil {
+			return err
+		}
+	}
+	if len(o.Addresses) > 0 && (o.Insecure || (o.CAFile != "" && o.Token != "")) {
+		return nil
+	}
+	_, err := c.cluster.api()
+	return err
+}
+
 // Close ends the connection, if there is one.
 func (c *Client) Close() {
 	c.mu.Lock()
@@ -105,6 +129,14 @@ func (c *Client) link(ctx context.Context) (*link, error) {
 	if c.current != nil {
 		return c.current, nil
 	}
+	var err error
+	if c.current, err = c.choose(ctx); err == nil {
+		go c.abandonOnceSilent(context.WithoutCancel(ctx), c.current)
+	}
+	return c.current, err
+}
+
+func (c *Client) choose(ctx context.Context) (*link, error) {
 	routes, err := c.routes(ctx)
 	if err != nil {
 		return nil, err
@@ -114,10 +146,18 @@ func (c *Client) link(ctx context.Context) (*link, error) {
 	if err != nil {
 		return nil, err
 	}
-	if c.current, err = race(ctx, routes, credentials); err == nil {
-		go c.abandonOnceSilent(context.WithoutCancel(ctx), c.current)
+	l, err := race(ctx, routes, credentials)
+	if !errors.Is(err, ErrNoReplica) || len(c.options.Addresses) > 0 {
+		return l, err
 	}
-	return c.current, err
+	// The slices may list only replicas that are gone. If the pods cannot be read,
+	// the error to show is still that of the routes.
+	further, _ := c.cluster.podRoutes(ctx)
+	further = slices.DeleteFunc(further, func(r route) bool { return slices.ContainsFunc(routes, r.same) })
+	if len(further) == 0 {
+		return nil, err
+	}
+	return race(ctx, further, credentials)
 }
 
 // abandonOnceSilent ends the calls to a replica that has frozen or been cut off,
@@ -152,6 +192,8 @@ type route struct {
 	forwarded          bool
 }
 
+func (r route) same(other route) bool { return r.name == other.name }
+
 func directRoute(host string, grpcPort, httpPort uint16) route {
 	address := func(port uint16) string { return net.JoinHostPort(host, strconv.Itoa(int(port))) }
 	return route{
@@ -163,10 +205,14 @@ func directRoute(host string, grpcPort, httpPort uint16) route {
 }
 
 // routes returns at least one route, the direct ones first.
-func (c *Client) routes(ctx context.Context) (routes []route, _ error) {
+func (c *Client) routes(ctx context.Context) ([]route, error) {
 	if len(c.options.Addresses) == 0 {
-		return c.cluster.routes(ctx, !c.options.PortForward)
+		return c.cluster.routes(ctx)
 	}
+	return c.namedRoutes()
+}
+
+func (c *Client) namedRoutes() (routes []route, _ error) {
 	for _, address := range c.options.Addresses {
 		host, portText, splitErr := net.SplitHostPort(address)
 		port, portErr := strconv.ParseUint(portText, 10, 16)

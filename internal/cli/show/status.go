@@ -23,6 +23,8 @@ const maxDetail = 120
 type Status struct {
 	// MaxLag is how far behind a node may be before it needs attention.
 	MaxLag time.Duration
+	// NeedsFirstSync says that a node may be behind only once its agent has written the kernel.
+	NeedsFirstSync bool
 	// Filtered says that the nodes are only some of the fleet's.
 	Filtered bool
 	// All lists nodes that are well too, and Limit, unless 0, bounds the list.
@@ -38,7 +40,7 @@ func (s Status) needsAttention(node *pb.NodeStatus) bool {
 	case node.GetFaultCount() > 0:
 		return true
 	case node.GetState() == pb.NodeState_NODE_STATE_BEHIND:
-		return node.GetLag().AsDuration() > s.MaxLag
+		return node.GetLag().AsDuration() > s.MaxLag || (s.NeedsFirstSync && node.GetLastSync() == nil)
 	}
 	return node.GetState() != pb.NodeState_NODE_STATE_IN_SYNC
 }
@@ -54,6 +56,38 @@ const EmptyFleet = "no agent has connected, and no Node matches the replicas' --
 func (s Status) Healthy(fleet *pb.ListNodesResponse) bool {
 	return fleet.GetSummary().GetNodes() > 0 &&
 		!slices.ContainsFunc(fleet.GetNodes(), s.needsAttention) && !slices.ContainsFunc(fleet.GetReplicas(), notServing)
+}
+
+// Pending says in one line what keeps a fleet from being healthy. It leaves out
+// times, so that it changes only when a node or a replica changes its state.
+func (s Status) Pending(fleet *pb.ListNodesResponse) string {
+	var parts []string
+	for _, replica := range fleet.GetReplicas() {
+		if notServing(replica) {
+			parts = append(parts, fmt.Sprintf("replica %s (%s)", Text(replica.GetName()), Word(replica.GetState())))
+		}
+	}
+	if fleet.GetSummary().GetNodes() == 0 {
+		parts = append(parts, EmptyFleet)
+	}
+	troubled := map[pb.NodeState][]string{}
+	for _, node := range fleet.GetNodes() {
+		if s.needsAttention(node) {
+			troubled[node.GetState()] = append(troubled[node.GetState()], node.GetName())
+		}
+	}
+	for _, state := range NodeStates {
+		why := Word(state)
+		if state == pb.NodeState_NODE_STATE_IN_SYNC {
+			why = "no health-check port"
+		}
+		if names := troubled[state]; len(names) == 1 {
+			parts = append(parts, fmt.Sprintf("node %s (%s)", Text(names[0]), why))
+		} else if len(names) > 1 {
+			parts = append(parts, fmt.Sprintf("%d nodes (%s)", len(names), why))
+		}
+	}
+	return strings.Join(parts, ", ")
 }
 
 // Status prints a summary, the replicas, and the nodes that need attention.
@@ -138,7 +172,7 @@ func (p *page) replicas(replicas []*pb.ReplicaStatus) {
 			row[4] = brief(latest.GetP50().AsDuration()) + " / " + brief(latest.GetP99().AsDuration())
 		}
 		switch r.GetState() {
-		case pb.ReplicaState_REPLICA_STATE_UNREACHABLE:
+		case pb.ReplicaState_REPLICA_STATE_UNREACHABLE, pb.ReplicaState_REPLICA_STATE_MISSING:
 			row = append(row[:2], "-", "-", "-", "-", clip(r.GetError()))
 		case pb.ReplicaState_REPLICA_STATE_STALE:
 			row = append(row, "no contact with the API server for "+brief(r.GetContactAge().AsDuration()))
