@@ -7,6 +7,9 @@ import (
 	"testing"
 
 	"github.com/chromedp/chromedp/kb"
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/switchyard-proxy/switchyard/internal/lab/simulated"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
@@ -116,6 +119,32 @@ func TestNothingLooksHealthyWithoutAServer(t *testing.T) {
 	rig.Must(t, own.process.Kill())
 	lost()
 	b.shows("#node-heading .badge", "Unknown")
+}
+
+func TestAMissingReplicaNeedsAttention(t *testing.T) {
+	c, b := rig.New(t, rig.Options{Replicas: rig.NoReplicas}), newBrowser(t)
+	labels := map[string]string{"app": "switchyard"}
+	_, err := c.API.Client.AppsV1().Deployments("kube-system").Create(t.Context(), &appsv1.Deployment{
+		ObjectMeta: metav1.ObjectMeta{Name: "switchyard-controlplane"},
+		Spec: appsv1.DeploymentSpec{
+			Replicas: new(int32(2)), Selector: &metav1.LabelSelector{MatchLabels: labels},
+			Template: corev1.PodTemplateSpec{
+				ObjectMeta: metav1.ObjectMeta{Labels: labels},
+				Spec:       corev1.PodSpec{Containers: []corev1.Container{{Name: "main", Image: "none"}}},
+			},
+		},
+	}, metav1.CreateOptions{})
+	rig.Must(t, err)
+	r := newReplica()
+	r.start(t, "--insecure", "--kubeconfig="+c.API.Kubeconfig, "--name="+replicaName(0))
+	agent := simulated.Start(t.Context(), simulated.Options{Node: c.AddNode("node-a").Name, Replicas: []string{r.address}})
+	defer agent.Stop()
+
+	b.open(r.url)
+	b.shows("#verdict h1", "1 of 2 replicas needs attention")
+	b.shows("#replicas .badge", "Serving", "Missing")
+	b.shows("#replicas .code", "Deployment kube-system/switchyard-controlplane wants 2 replicas and has 1; look at its pods")
+	b.photograph("missing")
 }
 
 func TestShortLagIsCalmUntilItLasts(t *testing.T) {
