@@ -64,6 +64,9 @@ const (
 // Config says how to run an agent. Start from DefaultConfig.
 type Config struct {
 	Task Task
+	// AwaitKubeProxy makes Cleanup wait until a running kube-proxy has written its
+	// rules. If the context ends first, Run removes nothing and returns an error.
+	AwaitKubeProxy bool
 	// Node is the name of this machine's Node.
 	Node string
 	// ControlPlane has the addresses of replicas. If there are none, they are discovered.

@@ -1,44 +1,22 @@
 package dataplane
 
 import (
-	"context"
 	"fmt"
-	"net"
 	"net/http"
 	"net/netip"
-	"sync/atomic"
 
 	"github.com/prometheus/client_golang/prometheus/promhttp"
-	"go.uber.org/zap"
 	"google.golang.org/protobuf/encoding/protojson"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/health"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/takeover"
-	"github.com/switchyard-proxy/switchyard/internal/pause"
-	"github.com/switchyard-proxy/switchyard/internal/program"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
-// httpServer is one of the agent's own servers.
-type httpServer struct {
-	kind    pb.ListenerFault_Kind
-	flag    string
-	address string
-	handler http.Handler
-	failure atomic.Pointer[string] // why it is not listening
-}
-
-func (s *httpServer) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	w.Header().Set("Server", takeover.ServerHeader)
-	if r.UserAgent() != takeover.UserAgent {
-		s.handler.ServeHTTP(w, r)
-	}
-}
-
 func (a *agent) httpServers() []*httpServer {
 	return []*httpServer{
-		{kind: pb.ListenerFault_KIND_HEALTH, flag: "--healthz-bind-address", address: a.config.HealthzAddress, handler: health.Probes(a.health, a.registry)},
-		{kind: pb.ListenerFault_KIND_METRICS, flag: "--metrics-bind-address", address: a.config.MetricsAddress, handler: a.localPages()},
+		{kind: pb.ListenerFault_KIND_HEALTH, port: takeover.HealthPort, flag: "--healthz-bind-address", address: a.config.HealthzAddress, handler: health.Probes(a.health, a.registry)},
+		{kind: pb.ListenerFault_KIND_METRICS, port: takeover.MetricsPort, flag: "--metrics-bind-address", address: a.config.MetricsAddress, handler: a.localPages()},
 		{kind: pb.ListenerFault_KIND_METRICS, flag: "--status-bind-address", address: a.config.StatusAddress, handler: a.statusPages()},
 	}
 }
@@ -58,7 +36,7 @@ func (a *agent) statusPages() *http.ServeMux {
 	mux.Handle("/healthz", text("ok"))
 	mux.HandleFunc("/readyz", func(w http.ResponseWriter, r *http.Request) {
 		// In IPVS mode nothing is written while kube-proxy runs, which must not stall a rollout.
-		standingBy := a.config.Mode == IPVS && a.kubeProxy.running.Load() && a.inbox.currentStanding() == received
+		standingBy := a.config.Mode == IPVS && a.kubeProxy.Running() && a.inbox.currentStanding() == received
 		if a.inbox.serving() || standingBy {
 			text("ok")(w, r)
 		} else {
@@ -104,28 +82,4 @@ func (a *agent) serveView(w http.ResponseWriter, r *http.Request) {
 		}
 		write(&pb.GetSnapshotResponse{Services: []*pb.ServiceView{service}})
 	}
-}
-
-// serve keeps a server listening until ctx ends.
-func (a *agent) serve(ctx context.Context, server *httpServer) error {
-	for server.address != "" && ctx.Err() == nil {
-		listener, err := net.Listen("tcp", server.address)
-		if err == nil {
-			if server.failure.Swap(nil) != nil {
-				a.reportDue.raise()
-			}
-			if err = program.ServeHTTP(ctx, listener, server); err == nil {
-				break
-			}
-		}
-		if err = fmt.Errorf("%s: %w", server.flag, err); a.config.BindHardFail {
-			return err
-		}
-		if server.failure.Swap(new(err.Error())) == nil {
-			a.log.Error("Cannot listen; trying again every second", zap.Error(err))
-			a.reportDue.raise()
-		}
-		pause.For(ctx, health.BindRetry)
-	}
-	return nil
 }

@@ -35,7 +35,7 @@ func (a *agent) newBackend(ctx context.Context, settings backend.Settings) (back
 	switch c.Mode {
 	case IPVS:
 		options := c.ipvsOptions()
-		options.KubeProxyRunning = a.kubeProxy.running.Load
+		options.KubeProxyRunning, options.KubeProxyAbsent = a.kubeProxy.Running, a.kubeProxy.Absent
 		return ipvs.New(ctx, settings, options)
 	case NFTables:
 		return nftables.New(settings)
@@ -51,8 +51,8 @@ func kernelHas(family state.Family) error {
 }
 
 // removeModes deletes Switchyard's objects in one family, except those of the
-// back end in use, which may be nil.
-func (c *Config) removeModes(ctx context.Context, family state.Family, inUse backend.Backend) error {
+// back end in use, which may be nil. With keepServers, IPVS mode loses only its chains.
+func (c *Config) removeModes(ctx context.Context, family state.Family, inUse backend.Backend, keepServers bool) error {
 	var errs []error
 	remove := func(what string, err error) {
 		if err != nil {
@@ -64,7 +64,9 @@ func (c *Config) removeModes(ctx context.Context, family state.Family, inUse bac
 			remove("iptables-"+string(variant), iptables.Remove(ctx, family, variant))
 		}
 	}
-	if _, ok := inUse.(*ipvs.Backend); !ok {
+	if _, ok := inUse.(*ipvs.Backend); !ok && keepServers {
+		remove("ipvs", ipvs.RemoveChains(ctx, family, xtables.Variant(c.IPTables.Variant)))
+	} else if !ok {
 		remove("ipvs", ipvs.Remove(ctx, family, xtables.Variant(c.IPTables.Variant)))
 	}
 	if _, ok := inUse.(*nftables.Backend); !ok {

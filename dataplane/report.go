@@ -5,6 +5,7 @@ import (
 	"errors"
 	"maps"
 	"slices"
+	"syscall"
 	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -25,6 +26,9 @@ func (a *agent) Report() *pb.Report {
 	unbound := map[state.Name]error{}
 	for _, s := range a.syncers {
 		maps.Copy(unbound, s.healthPorts.Faults())
+	}
+	if a.kubeProxy.Status().MayHoldPorts {
+		maps.DeleteFunc(unbound, func(_ state.Name, err error) bool { return errors.Is(err, syscall.EADDRINUSE) })
 	}
 	addFaults(report, pb.ServiceFault_KIND_ISOLATED, isolated)
 	addFaults(report, pb.ServiceFault_KIND_HEALTH_PORT, unbound)

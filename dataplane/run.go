@@ -16,12 +16,13 @@ import (
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/checkpoint"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/host"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/stream"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/takeover"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/xtables"
 	"github.com/switchyard-proxy/switchyard/internal/program"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
-// agent is the parts of a running agent. It implements stream.Agent.
+// agent is the parts of a running agent. It implements stream.Agent and takeover.Agent.
 type agent struct {
 	config   Config
 	log      *zap.Logger
@@ -36,7 +37,7 @@ type agent struct {
 	store       *checkpoint.Store
 	servers     []*httpServer
 	reportDue   signal
-	kubeProxy   kubeProxy
+	kubeProxy   *takeover.Monitor
 
 	// rulesOfUnknownAge says that an earlier run left rules, and no note of their versions.
 	rulesOfUnknownAge bool
@@ -81,10 +82,11 @@ func newAgent(config Config) *agent {
 		unsupported: map[state.Family]error{}, reportDue: newSignal(), saveDue: newSignal(),
 	}
 	a.inbox = newInbox(a.registry)
+	a.kubeProxy = takeover.NewMonitor(config.kubeProxyAddresses(), a, a.log)
 	a.checkpointFailures = newFactory(a.registry).counter("switchyard_agent_checkpoint_failures_total", "Checkpoints that could not be saved.")
 	promauto.With(a.registry).NewGaugeFunc(prometheus.GaugeOpts{
 		Name: "switchyard_agent_kube_proxy_running", Help: "1 while the agent waits for kube-proxy to stop on its node.",
-	}, func() float64 { return map[bool]float64{true: 1}[a.kubeProxy.running.Load()] })
+	}, func() float64 { return map[bool]float64{true: 1}[a.kubeProxy.Running()] })
 	return a
 }
 
@@ -110,7 +112,7 @@ func (a *agent) forward(ctx context.Context) error {
 	options.Log, options.Metrics = a.log, a.registry
 	a.client = stream.New(a, options)
 	a.servers = a.httpServers()
-	a.lookForKubeProxy(ctx)
+	a.kubeProxy.Init(ctx, a.families())
 
 	group, ctx := errgroup.WithContext(ctx)
 	for _, server := range a.servers {
@@ -124,7 +126,10 @@ func (a *agent) forward(ctx context.Context) error {
 		host.WatchAddresses(ctx, a.inbox.addressesChanged)
 		return nil
 	})
-	group.Go(func() error { return a.watchKubeProxy(ctx) })
+	group.Go(func() error {
+		a.kubeProxy.Run(ctx)
+		return nil
+	})
 	group.Go(func() error { return a.keepCheckpoint(ctx) })
 	group.Go(func() error {
 		a.client.Run(ctx)

@@ -79,7 +79,7 @@ func (s *syncer) run(ctx context.Context) error {
 	defer background.Wait()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	retire := sync.OnceFunc(func() { background.Go(func() { s.retirePredecessors(ctx) }) })
+	retire := sync.OnceFunc(func() { background.Go(func() { s.retireOtherModes(ctx) }) })
 
 	ticker := time.NewTicker(tick)
 	defer ticker.Stop()
@@ -113,7 +113,7 @@ func (s *syncer) run(ctx context.Context) error {
 func (s *syncer) awaitView(ctx context.Context, ticks <-chan time.Time) {
 	for answering, wasIntact := false, false; ; {
 		// A checkpoint must not get in front of the current rules of a kube-proxy.
-		standing, alone := s.agent.inbox.currentStanding(), !s.agent.kubeProxy.running.Load()
+		standing, alone := s.agent.inbox.currentStanding(), !s.agent.kubeProxy.Running()
 		if standing == received || (standing == restored && alone) {
 			return
 		}
@@ -216,13 +216,18 @@ func (s *syncer) sync(ctx context.Context) error {
 
 func (s *syncer) fail(ctx context.Context, err error) {
 	s.metrics.failures.Inc()
-	if errors.Is(err, ipvs.ErrKubeProxyRunning) {
+	standingBy := errors.Is(err, ipvs.ErrKubeProxyRunning)
+	if standingBy {
 		// It forwards what we may not write, but the ports can still be ours.
 		s.updateHealthPorts()
 	}
 	s.suspectFlush(ctx)
 	s.agent.inbox.record(s.lane, func(p *progress) {
-		if p.err == nil || p.err.Error() != err.Error() {
+		switch {
+		case p.err != nil && p.err.Error() == err.Error():
+		case standingBy:
+			s.log.Info("Writing nothing to IPVS until kube-proxy has stopped")
+		default:
 			s.log.Error("Cannot write to the kernel; trying again", zap.Error(err))
 		}
 		p.err = err

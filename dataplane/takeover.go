@@ -2,8 +2,7 @@ package dataplane
 
 import (
 	"context"
-	"sync"
-	"sync/atomic"
+	"errors"
 	"time"
 
 	"go.uber.org/zap"
@@ -11,100 +10,110 @@ import (
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/ipvs"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/takeover"
 	"github.com/switchyard-proxy/switchyard/internal/pause"
+	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
 const (
-	// kube-proxy is looked for often while it runs, and seldom after that.
-	kubeProxyPeriod     = 250 * time.Millisecond
-	kubeProxyGonePeriod = 5 * time.Second
-	// A removal that fails is tried again ever more slowly, and reported after so many attempts.
+	// The removal of other modes is tried again ever more slowly, and reported after so many attempts.
 	maxRemovalPause = 5 * time.Minute
 	quietRemovals   = 6
 )
 
-// kubeProxy is whether the proxy that we replace still runs on this node.
-type kubeProxy struct {
-	running atomic.Bool
-	starts  atomic.Int64 // how often it has been seen to begin
+// kubeProxyAddresses are the agent's own, since both have the same configuration.
+func (c *Config) kubeProxyAddresses() takeover.Addresses {
+	return takeover.Addresses{Health: c.HealthzAddress, Metrics: c.MetricsAddress}
 }
 
-func (a *agent) lookForKubeProxy(ctx context.Context) (running bool) {
-	running = takeover.KubeProxyRunning(ctx, a.config.HealthzAddress, a.config.MetricsAddress)
-	if was := a.kubeProxy.running.Swap(running); running && !was {
-		a.kubeProxy.starts.Add(1)
-		a.log.Warn("kube-proxy is running on this node; nothing of it is removed until it has stopped")
+func (a *agent) families() (families []state.Family) {
+	for _, s := range a.syncers {
+		families = append(families, s.family)
 	}
-	return running
+	return families
 }
 
-// watchKubeProxy follows kube-proxy for good. One that comes back puts its rules
-// ahead of ours, where they would go stale when it stopped again.
-func (a *agent) watchKubeProxy(ctx context.Context) error {
-	for {
-		period := kubeProxyGonePeriod
-		if a.kubeProxy.running.Load() {
-			period = kubeProxyPeriod
-		}
-		if !pause.For(ctx, period) {
-			return nil
-		}
-		a.lookForKubeProxy(ctx)
+// HasView implements takeover.Agent. A checkpoint does not count: it may be older than kube-proxy's rules.
+func (a *agent) HasView() bool { return a.inbox.currentStanding() == received }
+
+// AwaitApplied implements takeover.Agent.
+func (a *agent) AwaitApplied(ctx context.Context) error { return a.inbox.awaitApplied(ctx) }
+
+// StatusChanged implements takeover.Agent. A port that is taken may now be a fault.
+func (a *agent) StatusChanged() { a.reportDue.raise() }
+
+// RemoveKubeProxy implements takeover.Agent.
+func (a *agent) RemoveKubeProxy(ctx context.Context) error {
+	var errs []error
+	for _, s := range a.syncers {
+		errs = append(errs, s.removeKubeProxy(ctx))
 	}
+	return errors.Join(errs...)
 }
 
-// retirePredecessors removes what an earlier run in another mode has left, and
-// then what each run of kube-proxy does. It is called once this run's rules serve.
-func (s *syncer) retirePredecessors(ctx context.Context) {
-	removeModes := func() error { return s.agent.config.removeModes(ctx, s.family, s.backend) }
-	if removeModes() != nil {
-		var retries sync.WaitGroup
-		defer retries.Wait()
-		retries.Go(func() { s.persevere(ctx, "the rules of other modes", removeModes) })
+func (s *syncer) removeKubeProxy(ctx context.Context) error {
+	defer s.flows.SuspectAll() // as after the removal of other modes
+	found, err := takeover.RemoveRules(ctx, s.family)
+	if err != nil {
+		return err
+	} else if found {
+		s.log.Info("Removed the chains that kube-proxy left")
 	}
-	kubeProxy := &s.agent.kubeProxy
-	for retired := int64(-1); ctx.Err() == nil; pause.For(ctx, kubeProxyPeriod) {
-		if starts := kubeProxy.starts.Load(); starts != retired && !kubeProxy.running.Load() {
-			s.retireKubeProxy(ctx)
-			retired = starts
-		}
-	}
+	return s.between(ctx, func() error { return ipvs.RemoveKubeProxy(ctx, s.family, s.agent.config.IPVS.ExcludeCIDRs) })
 }
 
-func (s *syncer) retireKubeProxy(ctx context.Context) {
-	config := &s.agent.config
-	// Rules from a checkpoint may be older than kube-proxy's.
-	for s.agent.inbox.currentStanding() != received && pause.For(ctx, tick) {
-	}
-	if s.agent.inbox.awaitApplied(ctx) != nil {
-		return
-	}
-	s.persevere(ctx, "what kube-proxy left", func() error {
-		if s.agent.lookForKubeProxy(ctx) {
-			return nil // it has started again, and that run gets its own turn
+// retireOtherModes removes what an earlier run in another mode has left. It is
+// called once this run's rules serve.
+func (s *syncer) retireOtherModes(ctx context.Context) {
+	kubeProxy := s.agent.kubeProxy
+	if shared, _ := ipvs.HasKubeProxySets(s.family); shared {
+		// A kube-proxy in IPVS mode uses the virtual servers that we made.
+		s.removeOtherModes(ctx, true)
+		if !kubeProxy.Await(ctx, func(takeover.Status) bool {
+			shared, _ = ipvs.HasKubeProxySets(s.family)
+			return !shared
+		}) {
+			return
 		}
-		found, err := takeover.RemoveRules(ctx, s.family)
-		if err != nil {
-			return err
-		} else if found {
-			s.log.Info("Removed the chains that kube-proxy left")
-		}
-		return s.between(ctx, func() error { return ipvs.RemoveKubeProxy(ctx, s.family, config.IPVS.ExcludeCIDRs) })
-	})
-	// Until now, their old rules could still send a flow to an endpoint that is gone.
-	s.flows.SuspectAll()
+	}
+	s.removeOtherModes(ctx, false)
 }
 
-// persevere tries a removal until it works. Some hosts make it fail for good,
-// such as one whose iptables cannot read its own tables, so it warns only once.
-func (s *syncer) persevere(ctx context.Context, what string, remove func() error) {
+// removeOtherModes tries until it works. Some hosts make it fail for good, such
+// as one whose iptables cannot read its own tables, so it warns only once.
+func (s *syncer) removeOtherModes(ctx context.Context, keepServers bool) {
 	for gap, attempts := time.Second/2, 1; ctx.Err() == nil; gap, attempts = min(2*gap, maxRemovalPause), attempts+1 {
-		err := remove()
+		err := s.agent.config.removeModes(ctx, s.family, s.backend, keepServers)
 		if err == nil {
+			// Until now, the old rules could still send a flow to an endpoint that is gone.
+			s.flows.SuspectAll()
 			return
 		}
 		if attempts == quietRemovals {
-			s.log.Warn("Cannot check for, or remove, "+what+"; trying again from time to time", zap.Error(err))
+			s.log.Warn("Cannot check for, or remove, the rules of other modes; trying again from time to time", zap.Error(err))
 		}
 		pause.For(ctx, gap)
+	}
+}
+
+// awaitKubeProxy returns nil once kube-proxy can forward in our place.
+func (a *agent) awaitKubeProxy(ctx context.Context) error {
+	const (
+		checkPeriod    = time.Second
+		reminderPeriod = time.Minute
+	)
+	check := takeover.NewSyncCheck(a.config.kubeProxyAddresses())
+	for reason, logged := "", (time.Time{}); ; {
+		err := check.Synced(ctx)
+		switch {
+		case ctx.Err() != nil:
+			return errors.New("stopped while waiting for kube-proxy; nothing was removed")
+		case err == nil:
+			a.log.Info("kube-proxy has written its rules")
+			return nil
+		case err.Error() != reason || time.Since(logged) > reminderPeriod:
+			reason, logged = err.Error(), time.Now()
+			a.log.Info("Waiting for kube-proxy to write its rules before removing ours. If the node is to have no kube-proxy, "+
+				"pass --await-kube-proxy=false or set SWITCHYARD_AWAIT_KUBE_PROXY=false", zap.String("reason", reason))
+		}
+		pause.For(ctx, checkPeriod)
 	}
 }

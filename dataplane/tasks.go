@@ -13,11 +13,16 @@ import (
 
 // cleanup removes all that an agent in any mode can have left.
 func (a *agent) cleanup(ctx context.Context) error {
+	if a.config.AwaitKubeProxy {
+		if err := a.awaitKubeProxy(ctx); err != nil {
+			return err
+		}
+	}
 	// The checkpoint goes too, or an agent installed much later would start from it.
 	errs := []error{checkpoint.Remove(a.config.StateDir)}
 	for _, family := range state.Families {
 		if kernelHas(family) == nil {
-			errs = append(errs, a.config.removeModes(ctx, family, nil))
+			errs = append(errs, a.config.removeModes(ctx, family, nil, false))
 		}
 	}
 	err := errors.Join(errs...)

@@ -12,6 +12,10 @@ import (
 	"github.com/switchyard-proxy/switchyard/dataplane"
 )
 
+// awaitVariable gives the default of --await-kube-proxy. The chart sets it, because
+// an older agent ignores an unknown variable and refuses an unknown flag.
+const awaitVariable = "SWITCHYARD_AWAIT_KUBE_PROXY"
+
 // options is what the command line says.
 type options struct {
 	// agent has the settings that kube-proxy's file has no field for.
@@ -25,6 +29,8 @@ type options struct {
 	configFile, writeConfigTo string
 	cleanup, initOnly         bool
 	healthzPort, metricsPort  uint16
+	// awaitKubeProxy is the flag, which wins over awaitVariable if it is given.
+	awaitKubeProxy *pflag.Flag
 }
 
 func newOptions() *options {
@@ -54,6 +60,9 @@ func (o *options) addTo(f *pflag.FlagSet) {
 	f.StringVar(&o.writeConfigTo, "write-config-to", "", "Write the configuration to this file and exit.")
 	f.BoolVar(&o.cleanup, "cleanup", false, "Remove Switchyard's rules of every mode, and its checkpoint, and exit. Services stop working unless another proxy runs.")
 	f.BoolVar(&o.cleanup, "cleanup-iptables", false, "The old name of --cleanup.")
+	f.BoolVar(&a.AwaitKubeProxy, "await-kube-proxy", false, "With --cleanup, first wait until a running kube-proxy has written its rules. "+
+		"The default comes from $"+awaitVariable+".")
+	o.awaitKubeProxy = f.Lookup("await-kube-proxy")
 	f.BoolVar(&o.initOnly, "init-only", false, "Check the host, set its sysctls and exit. After that the agent needs no full privileges.")
 	f.Uint16Var(&o.healthzPort, "healthz-port", 10256, "The port if --healthz-bind-address has none; 0 for no server.")
 	f.Uint16Var(&o.metricsPort, "metrics-port", 10249, "The port if --metrics-bind-address has none; 0 for no server.")

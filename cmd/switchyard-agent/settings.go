@@ -51,8 +51,16 @@ func (o *options) resolve() (settings, error) {
 	switch {
 	case o.cleanup && o.initOnly:
 		return s, errors.New("--cleanup and --init-only cannot go together")
+	case o.agent.AwaitKubeProxy && !o.cleanup:
+		return s, errors.New("--await-kube-proxy needs --cleanup")
 	case o.cleanup:
 		s.agent.Task = dataplane.Cleanup
+		if text := os.Getenv(awaitVariable); text != "" && !o.awaitKubeProxy.Changed {
+			var err error
+			if s.agent.AwaitKubeProxy, err = strconv.ParseBool(text); err != nil {
+				return s, fmt.Errorf("$%s is %q, and must be true or false", awaitVariable, text)
+			}
+		}
 	case o.initOnly:
 		s.agent.Task = dataplane.InitOnly
 	}

@@ -85,6 +85,28 @@ func TestSettingsReachTheAgent(t *testing.T) {
 	}
 }
 
+func TestTheVariableIsTheDefaultOfAwaitKubeProxy(t *testing.T) {
+	for _, c := range []struct {
+		variable, line string
+		want           bool
+	}{
+		{"", "--cleanup", false},
+		{"", "--cleanup --await-kube-proxy", true},
+		{"true", "--cleanup", true},
+		{"true", "--cleanup --await-kube-proxy=false", false},
+		{"true", "", false},
+	} {
+		t.Setenv(awaitVariable, c.variable)
+		if got := mustResolve(t, c.line, head).agent.AwaitKubeProxy; got != c.want {
+			t.Errorf("%q with the variable %q gives %t", c.line, c.variable, got)
+		}
+	}
+	t.Setenv(awaitVariable, "please")
+	if _, err := resolve(t, "--cleanup", ""); err == nil || !strings.Contains(err.Error(), awaitVariable) {
+		t.Errorf("got %v, want an error that names the variable", err)
+	}
+}
+
 func TestWhatIsIgnoredGetsOneWarning(t *testing.T) {
 	for _, c := range []struct{ line, file, want string }{
 		{"--kube-api-qps=9 --feature-gates=Some=true", "", "--feature-gates, --kube-api-qps"},
@@ -111,6 +133,7 @@ func TestWhatIsInvalidIsNamed(t *testing.T) {
 		{"--oom-score-adj=1001", "", "--oom-score-adj"},
 		{"--kube-api-qps=fast", "", "--kube-api-qps"},
 		{"--cleanup --init-only", "", "cannot go together"},
+		{"--await-kube-proxy", "", "needs --cleanup"},
 		{"", head + "iptables: {masqueradeBit: 32}", "masquerade-bit"},
 		{"", head + "iptables: {masqueradeAll: maybe}", "masqueradeAll"},
 		{"", head + "iptables: {syncPeriod: soon}", "iptables.syncPeriod: "},

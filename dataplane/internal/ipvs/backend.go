@@ -39,6 +39,9 @@ type Options struct {
 	TCPTimeout, TCPFinTimeout, UDPTimeout time.Duration
 	// KubeProxyRunning is asked before every Commit. Nil means that it never runs.
 	KubeProxyRunning func() bool
+	// KubeProxyAbsent, if set, reports that the node had nothing of kube-proxy's
+	// when it was last examined. Its ipsets then mean that it has just started.
+	KubeProxyAbsent func() bool
 }
 
 func (o Options) scheduler() string { return cmp.Or(o.Scheduler, "rr") }

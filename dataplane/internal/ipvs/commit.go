@@ -28,7 +28,7 @@ const (
 
 // Commit implements backend.Backend.
 func (b *Backend) Commit(ctx context.Context) error {
-	if running := b.options.KubeProxyRunning; running != nil && running() {
+	if b.kubeProxyRuns() {
 		b.doubt = true
 		return ErrKubeProxyRunning
 	}

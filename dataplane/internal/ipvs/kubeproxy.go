@@ -2,9 +2,11 @@ package ipvs
 
 import (
 	"context"
+	"errors"
 	"net/netip"
 	"slices"
 
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/ipvs/ipset"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
@@ -24,6 +26,41 @@ func kubeProxySetName(family state.Family, suffix string) string {
 		name = "KUBE-6-" + suffix
 	}
 	return name[:min(len(name), maxLength)]
+}
+
+// HasKubeProxySets reports whether a kube-proxy in IPVS mode has ipsets in one
+// family. It makes them before it touches a virtual server.
+func HasKubeProxySets(family state.Family) (bool, error) {
+	if !loaded() {
+		return false, nil
+	}
+	sets, err := ipset.Open()
+	if errors.Is(err, ipset.ErrUnsupported) {
+		return false, nil
+	} else if err != nil {
+		return false, err
+	}
+	defer sets.Close()
+	return hasKubeProxySets(sets, family)
+}
+
+func hasKubeProxySets(sets *ipset.Conn, family state.Family) (bool, error) {
+	names, err := sets.Names()
+	return slices.ContainsFunc(kubeProxySets, func(suffix string) bool {
+		return slices.Contains(names, kubeProxySetName(family, suffix))
+	}), err
+}
+
+// kubeProxyRuns also notices a kube-proxy that has started since the caller last looked.
+func (b *Backend) kubeProxyRuns() bool {
+	if running := b.options.KubeProxyRunning; running != nil && running() {
+		return true
+	}
+	if absent := b.options.KubeProxyAbsent; absent == nil || !absent() {
+		return false
+	}
+	found, _ := hasKubeProxySets(b.kernel.sets, b.kernel.family) // the write meets the same error, and reports it
+	return found
 }
 
 // kubeProxyRecord is what kube-proxy's ipsets say that it made.

@@ -36,6 +36,18 @@ func Remove(ctx context.Context, family state.Family, variant xtables.Variant) e
 	})
 }
 
+// RemoveChains is the part of Remove that is safe while a kube-proxy in IPVS mode
+// runs. That takes over our virtual servers, and records them only at the end of its sync.
+func RemoveChains(ctx context.Context, family state.Family, variant xtables.Variant) error {
+	return withLoadedKernel(family, func(k *kernel) error {
+		names, err := k.sets.Names()
+		if err != nil || !slices.Contains(names, ownServers.in(family).Name) {
+			return err
+		}
+		return removeChains(ctx, family, variant)
+	})
+}
+
 // releaseLink deletes the link if it is empty, and no ipset shows that we or
 // kube-proxy use it in either family.
 func (k *kernel) releaseLink() error {

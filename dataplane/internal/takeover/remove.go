@@ -39,8 +39,8 @@ func kubeProxyOwns(chain xtables.Chain) bool {
 // in one family, and reports whether it had any chains. Its IPVS objects can go
 // only after this, and are package ipvs's to remove.
 func RemoveRules(ctx context.Context, family state.Family) (found bool, _ error) {
-	errs := []error{nftables.RemoveTable(ctx, family, "kube-proxy")}
-	for _, variant := range []xtables.Variant{xtables.NFT, xtables.Legacy} {
+	errs := []error{nftables.RemoveTable(ctx, family, nftablesTable)}
+	for _, variant := range variants {
 		had, err := removeChains(ctx, family, variant)
 		found, errs = found || had, append(errs, err)
 	}

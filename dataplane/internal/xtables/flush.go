@@ -4,12 +4,10 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/nfnetlink"
-	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
 // flushWatch notices a flush by the loss of a table's first hook. Asking
@@ -42,7 +40,7 @@ func (w *flushWatch) intact(ours map[Table]Size) (bool, error) {
 		w.foreign = map[Table]int{}
 	}
 	for _, table := range Tables {
-		entries, err := legacyEntries(w.program.family, table)
+		entries, _, err := legacySize(w.program.family, table)
 		if err != nil {
 			return false, err
 		}
@@ -83,33 +81,6 @@ func (w *flushWatch) nftGeneration() (generation uint32, err error) {
 		return 0, fmt.Errorf("reading the nf_tables generation: %w", err)
 	}
 	return generation, nil
-}
-
-// legacyEntries returns the number of entries in a legacy table.
-func legacyEntries(family state.Family, table Table) (int, error) {
-	domain, level := unix.AF_INET, unix.SOL_IP
-	if family == state.IPv6 {
-		domain, level = unix.AF_INET6, unix.SOL_IPV6
-	}
-	fd, err := unix.Socket(domain, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return 0, fmt.Errorf("opening a socket: %w", err)
-	}
-	defer unix.Close(fd)
-
-	const getInfo = 64 // IPT_SO_GET_INFO and IP6T_SO_GET_INFO
-	var info struct {  // struct ipt_getinfo
-		name          [32]byte
-		_             [11]uint32 // hooks
-		entries, size uint32
-	}
-	copy(info.name[:], table)
-	length := uint32(unsafe.Sizeof(info))
-	if _, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), uintptr(level), getInfo,
-		uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&length)), 0); errno != 0 {
-		return 0, fmt.Errorf("reading the size of the %s table: %w", table, errno)
-	}
-	return int(info.entries), nil
 }
 
 func (w *flushWatch) close() error {

@@ -2,7 +2,7 @@ package xtables
 
 import (
 	"errors"
-	"os"
+	"fmt"
 
 	"golang.org/x/sys/unix"
 
@@ -15,16 +15,46 @@ import (
 // that have nothing to find.
 func MayHave(family state.Family, variant Variant, owns func(Chain) bool) bool {
 	if variant == Legacy {
-		tables, err := os.ReadFile([...]string{state.IPv4: "/proc/thread-self/net/ip_tables_names", state.IPv6: "/proc/thread-self/net/ip6_tables_names"}[family])
-		return len(tables) > 0 || (err != nil && !errors.Is(err, os.ErrNotExist))
+		tables, err := legacyTables(family)
+		return len(tables) > 0 || err != nil
 	}
 	count, err := countNFTChains(family, owns)
-	noNFTables := errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.EINVAL)
-	return count > 0 || (err != nil && !noNFTables)
+	return count > 0 || (err != nil && !noNFTables(err))
+}
+
+// HasChain reports whether a chain exists, and runs no program. With the legacy
+// variant it copies the chain's whole table. With the other it takes constant
+// time, and also finds the chains of tables that were not made by iptables.
+func HasChain(family state.Family, variant Variant, chain Chain) (bool, error) {
+	if variant == Legacy {
+		return hasLegacyChain(family, chain)
+	}
+	conn, err := openNFT(family)
+	if err == nil {
+		defer conn.Close()
+		var request nfnetlink.Builder
+		request.String(unix.NFTA_CHAIN_TABLE, string(chain.Table))
+		request.String(unix.NFTA_CHAIN_NAME, chain.Name)
+		err = conn.Get(unix.NFT_MSG_GETCHAIN, request.Attrs(), func(nfnetlink.Attrs) {})
+	}
+	if errors.Is(err, unix.ENOENT) || noNFTables(err) {
+		return false, nil
+	} else if err != nil {
+		return false, fmt.Errorf("looking for the chain %s: %w", chain, err)
+	}
+	return true, nil
+}
+
+func noNFTables(err error) bool {
+	return errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.EAFNOSUPPORT) || errors.Is(err, unix.EINVAL)
+}
+
+func openNFT(family state.Family) (*nfnetlink.Conn, error) {
+	return nfnetlink.Open([...]uint8{state.IPv4: unix.NFPROTO_IPV4, state.IPv6: unix.NFPROTO_IPV6}[family])
 }
 
 func countNFTChains(family state.Family, owns func(Chain) bool) (count int, _ error) {
-	conn, err := nfnetlink.Open([...]uint8{state.IPv4: unix.NFPROTO_IPV4, state.IPv6: unix.NFPROTO_IPV6}[family])
+	conn, err := openNFT(family)
 	if err != nil {
 		return 0, err
 	}

@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -79,6 +80,12 @@ func (p *Program) Check() error {
 		}
 	}
 	return nil
+}
+
+// List returns the rules of one chain, as iptables -S prints them.
+func (p *Program) List(chain Chain) ([]string, error) {
+	lines, err := p.single.List(string(chain.Table), chain.Name)
+	return slices.DeleteFunc(lines, func(line string) bool { return !strings.HasPrefix(line, "-A ") }), err
 }
 
 // Packets returns the count of the first rule in a chain that has a match, or 0

@@ -1,0 +1,233 @@
+package takeover
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/switchyard-proxy/switchyard/internal/pause"
+	"github.com/switchyard-proxy/switchyard/internal/state"
+)
+
+const (
+	// The node is examined often while a handover may be near, and seldom otherwise.
+	busyPeriod = 250 * time.Millisecond
+	idlePeriod = 2 * time.Second
+	// removalAttempts are made, with pauses that double from half a second, before a removal gives up.
+	removalAttempts = 5
+)
+
+// Agent is the proxy that takes over. Its methods are called from several goroutines.
+type Agent interface {
+	// HasView reports whether a view has come from the control plane.
+	HasView() bool
+	// AwaitApplied returns once the newest view is in the kernel.
+	AwaitApplied(context.Context) error
+	// RemoveKubeProxy deletes kube-proxy's objects of every mode.
+	RemoveKubeProxy(context.Context) error
+	// StatusChanged must not block.
+	StatusChanged()
+}
+
+// Monitor follows kube-proxy for as long as the agent runs. One that comes back
+// puts its rules ahead of ours, where they would go stale when it stopped again.
+type Monitor struct {
+	addresses Addresses
+	agent     Agent
+	log       *zap.Logger
+	published atomic.Pointer[published]
+
+	// The rest belongs to the goroutine in Run.
+	families []state.Family
+	tracker  tracker
+	removal  *removal // only in the phase stopped
+	warned   bool     // of a removal that failed
+}
+
+type published struct {
+	Status
+	replaced chan struct{}
+}
+
+// removal is the goroutine that removes a stopped kube-proxy's rules.
+type removal struct {
+	cancel context.CancelFunc
+	done   chan struct{}
+	err    error // set before done is closed
+}
+
+// NewMonitor returns a Monitor that presumes that kube-proxy runs.
+func NewMonitor(addresses Addresses, agent Agent, log *zap.Logger) *Monitor {
+	m := &Monitor{addresses: addresses, agent: agent, log: log}
+	m.published.Store(&published{replaced: make(chan struct{})})
+	return m
+}
+
+// Status returns what was last found.
+func (m *Monitor) Status() Status { return m.published.Load().Status }
+
+// Running reports whether kube-proxy runs, or must be presumed to.
+func (m *Monitor) Running() bool {
+	phase := m.Status().phase
+	return phase == running || phase == presumed
+}
+
+// Absent reports whether the node had neither kube-proxy nor its rules.
+func (m *Monitor) Absent() bool { return m.Status().phase == absent }
+
+// Await returns true once the status satisfies holds, and false if ctx ends.
+func (m *Monitor) Await(ctx context.Context, holds func(Status) bool) bool {
+	for ctx.Err() == nil {
+		current := m.published.Load()
+		if holds(current.Status) {
+			return true
+		}
+		select {
+		case <-current.replaced:
+		case <-ctx.Done():
+		}
+	}
+	return false
+}
+
+// Init takes the first look, in the families that the agent forwards. It must
+// return before the agent binds a port or writes a rule.
+func (m *Monitor) Init(ctx context.Context, families []state.Family) {
+	m.families = families
+	m.update(m.observe(ctx, true))
+	if m.tracker.phase == presumed {
+		m.logPhase()
+	}
+}
+
+// Run follows kube-proxy until ctx ends.
+func (m *Monitor) Run(ctx context.Context) {
+	defer m.endRemoval()
+	for {
+		period := busyPeriod
+		if m.tracker.phase == absent || m.tracker.phase == unremovable {
+			period = idlePeriod
+		}
+		if !pause.For(ctx, period) {
+			return
+		}
+		if m.update(m.observe(ctx, m.tracker.phase != absent)); m.tracker.phase != stopped {
+			m.endRemoval()
+		} else if m.removal == nil {
+			m.startRemoval(ctx)
+		}
+	}
+}
+
+func (m *Monitor) observe(ctx context.Context, thorough bool) observation {
+	o := m.probe(ctx)
+	o.at, o.hasView = time.Now(), m.agent.HasView()
+	if m.removal != nil {
+		select {
+		case <-m.removal.done:
+			o.removalEnded, o.removalFailed = true, m.removal.err != nil
+		default:
+			o.rules = true // until the removal has finished all of its work
+		}
+	}
+	if !o.rules && !o.found(kubeProxy) && !o.process {
+		found, err := m.hasRules(thorough)
+		o.rules = found || (err != nil && m.tracker.phase != absent)
+	}
+	return o
+}
+
+func (m *Monitor) probe(ctx context.Context) observation {
+	o := observation{health: healthServer.probe(ctx, m.addresses.Health), metrics: metricsServer.probe(ctx, m.addresses.Metrics)}
+	o.process = !o.found(kubeProxy) && processRuns()
+	return o
+}
+
+func (m *Monitor) hasRules(thorough bool) (bool, error) {
+	var errs []error
+	for _, family := range m.families {
+		found, err := hasRules(family, thorough)
+		if found {
+			return true, nil
+		}
+		errs = append(errs, err)
+	}
+	return false, errors.Join(errs...)
+}
+
+func (m *Monitor) update(o observation) {
+	m.tracker.observe(o)
+	old := m.published.Load()
+	if m.tracker.Status == old.Status {
+		return
+	}
+	if m.tracker.phase != old.phase {
+		m.logPhase()
+	}
+	m.published.Store(&published{m.tracker.Status, make(chan struct{})})
+	close(old.replaced)
+	m.agent.StatusChanged()
+}
+
+func (m *Monitor) logPhase() {
+	switch m.tracker.phase {
+	case presumed:
+		m.log.Info("kube-proxy's rules are on this node; waiting for it to answer on its port, in case it runs")
+	case running:
+		m.log.Warn("kube-proxy is running on this node; nothing of it is removed until it has stopped")
+	case stopped:
+		m.log.Info("kube-proxy has stopped; its rules are removed once ours are current")
+	case unremovable:
+		if !m.warned {
+			m.log.Warn("Cannot check for, or remove, what kube-proxy left; trying again from time to time", zap.Error(m.removal.err))
+		}
+		m.warned = true
+	case absent:
+		m.warned = false
+	}
+}
+
+func (m *Monitor) startRemoval(ctx context.Context) {
+	ctx, cancel := context.WithCancel(ctx)
+	r := &removal{cancel: cancel, done: make(chan struct{})}
+	m.removal = r
+	go func() {
+		defer close(r.done)
+		r.err = m.remove(ctx)
+	}()
+}
+
+func (m *Monitor) endRemoval() {
+	if m.removal != nil {
+		m.removal.cancel()
+		<-m.removal.done
+		m.removal = nil
+	}
+}
+
+// remove returns nil if the rules are gone, or if kube-proxy may be back.
+func (m *Monitor) remove(ctx context.Context) error {
+	for !m.agent.HasView() && pause.For(ctx, busyPeriod) {
+	}
+	for attempt, gap := 1, time.Second/2; ; attempt, gap = attempt+1, 2*gap {
+		if err := m.agent.AwaitApplied(ctx); err != nil {
+			return err
+		}
+		if o := m.probe(ctx); o.found(kubeProxy) || o.found(silent) || o.process {
+			return nil
+		}
+		err := m.agent.RemoveKubeProxy(ctx)
+		if err == nil {
+			var left bool
+			if left, err = m.hasRules(true); left {
+				err = errors.New("its chains are still there: the agent may lack the iptables programs of their variant")
+			}
+		}
+		if err == nil || attempt == removalAttempts || !pause.For(ctx, gap) {
+			return err
+		}
+	}
+}
