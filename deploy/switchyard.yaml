@@ -1,5 +1,7 @@
 # Rendered from the chart by deploy/render. Before applying it, replace
 # API-SERVER-ADDRESS and fill in switchyard/config: see docs/install.md.
+# Put your registry before the images' names too. Unless you have loaded the images
+# onto every node, these names resolve to public images that are not Switchyard's.
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -226,6 +228,8 @@ spec:
             nodeSelectorTerms:
               - matchExpressions:
                   - {key: switchyard/cleanup, operator: NotIn, values: ["true"]}
+                  - {"key":"eks.amazonaws.com/compute-type","operator":"NotIn","values":["fargate"]}
+                  - {"key":"type","operator":"NotIn","values":["virtual-kubelet"]}
       tolerations:
         - operator: Exists
       initContainers:
@@ -460,7 +464,7 @@ spec:
             - --http-listen=:10281
             - --service=kube-system/switchyard
             - --agent-service-account=kube-system/switchyard-agent
-            - "--agent-node-selector=kubernetes.io/os=linux,switchyard/cleanup!=true"
+            - "--agent-node-selector=kubernetes.io/os=linux,switchyard/cleanup!=true,eks.amazonaws.com/compute-type notin (fargate),type notin (virtual-kubelet)"
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}

@@ -1,9 +1,10 @@
 # The API server's real URL, such as https://10.0.0.1:6443. Its ClusterIP will not
-# do, since that depends on Switchyard. Empty takes it from kube-proxy's ConfigMap.
+# do, since that depends on Switchyard. Empty takes the one that kube-proxy uses.
 apiServer: ""
 
 image:
   # Goes before the names switchyard-agent and switchyard-controlplane, with a slash.
+  # Leave it empty only if the images are loaded onto every node.
   registry: ""
   # Empty means the chart's appVersion.
   tag: ""
@@ -37,12 +38,17 @@ controlPlane:
   extraArgs: []
 
 agent:
-  # Start from the KubeProxyConfiguration in kube-proxy's ConfigMap, if there is one.
+  # Start from the configuration that kube-proxy uses, if it is installed.
   inheritConfig: true
   # Fields of a KubeProxyConfiguration to lay over that, such as mode or clusterCIDR.
   config: {}
   # The nodes that run an agent; empty means every Linux node.
   nodeSelector: {}
+  # Further conditions on those nodes' labels, with the operators In, NotIn, Exists and
+  # DoesNotExist. These two leave out nodes that cannot run a DaemonSet's pods.
+  nodeSelectorExpressions:
+    - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate]}
+    - {key: type, operator: NotIn, values: [virtual-kubelet]}
   # Lets the agent see a kube-proxy that starts after it. Turn it off once
   # kube-proxy is gone for good.
   hostPID: true

@@ -34,10 +34,13 @@ imagePullSecrets:
 {{/* The label that stops a node's agent and removes its rules. */}}
 {{- define "switchyard.cleanupLabel" }}switchyard/cleanup{{ end }}
 
-{{/* The agents' nodes, as a label selector. */}}
+{{/* The agents' nodes, as a label selector. The schema keeps its syntax out of keys and values. */}}
 {{- define "switchyard.agentNodes" -}}
 {{- range $key, $value := include "switchyard.linux" .Values.agent.nodeSelector | fromYaml }}{{ $key }}={{ $value }},{{ end -}}
 {{ include "switchyard.cleanupLabel" . }}!=true
+{{- range .Values.agent.nodeSelectorExpressions -}}
+  ,{{ if eq .operator "DoesNotExist" }}!{{ end }}{{ .key }}{{ if .values }} {{ lower .operator }} ({{ join "," .values }}){{ end }}
+{{- end }}
 {{- end }}
 
 {{- define "switchyard.token" -}}

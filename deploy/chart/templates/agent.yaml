@@ -59,6 +59,9 @@ spec:
             nodeSelectorTerms:
               - matchExpressions:
                   - {key: {{ include "switchyard.cleanupLabel" . }}, operator: NotIn, values: ["true"]}
+                  {{- range $values.nodeSelectorExpressions }}
+                  - {{ toJson . }}
+                  {{- end }}
       tolerations:
         {{- toYaml $values.tolerations | nindent 8 }}
       initContainers:

@@ -1,4 +1,4 @@
-{{- with include "switchyard.inherited" . | fromYaml }}
+{{- with pick (include "switchyard.inherited" . | fromJson) "apiServer" "config" "daemonSets" }}
 # A copy of kube-proxy's settings, for upgrades after it has been removed.
 apiVersion: v1
 kind: ConfigMap
