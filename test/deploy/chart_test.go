@@ -34,8 +34,10 @@ func read(t *testing.T, path string) string {
 
 func TestManifestMatchesChart(t *testing.T) { mustRun(t, "../../deploy/render", "--check") }
 
-func render(t *testing.T, values string) (string, error) {
-	return run(t, "helm", "template", "switchyard", chart, "--namespace=net", "--kube-version=1.34.0", "--set=apiServer=https://192.0.2.1", "--set="+values)
+func render(t *testing.T, values string, flags ...string) (string, error) {
+	return run(t, "helm", append([]string{
+		"template", "switchyard", chart, "--namespace=net", "--kube-version=1.34.0", "--set=apiServer=https://192.0.2.1", "--set=" + values,
+	}, flags...)...)
 }
 
 func TestValuesReachTheObjects(t *testing.T) {
@@ -46,6 +48,10 @@ func TestValuesReachTheObjects(t *testing.T) {
 		"monitoring.podMonitors=true":  {"kind: PodMonitor", "--status-bind-address=[$(NODE_IP)]:"},
 		"monitoring.alerts=true":       {"kind: PrometheusRule", "{{ $labels.instance }}"},
 		"monitoring.dashboard=true":    {`"grafana_dashboard":"1"`, `"title": "Switchyard"`},
+
+		"apiServer=https://[2001:db8::1]:6443/path":   {"--master=https://[2001:db8::1]:6443/path"},
+		"apiServer=https://kubernetes.corp.test":      {"--master=https://kubernetes.corp.test"},
+		"agent.extraArgs={--bind-address=$(NODE_IP)}": {"name: NODE_IP"},
 
 		"image.registry=mirror/,image.tag=v1,controlPlane.tag=v2": {`"mirror/switchyard-agent:v1"`, `"mirror/switchyard-controlplane:v2"`},
 	} {
@@ -59,6 +65,7 @@ func TestValuesReachTheObjects(t *testing.T) {
 }
 
 func TestBadValuesAreNamed(t *testing.T) {
+	const expression = "agent.nodeSelectorExpressions[0]."
 	for values, want := range map[string]string{
 		"apiServer=": "set apiServer",
 		"apiServer=https://kubernetes.default.svc": "set apiServer",
@@ -66,6 +73,20 @@ func TestBadValuesAreNamed(t *testing.T) {
 		"agent.mode=nftables":                      "mode",
 		"agent.config.mode=userspace":              "mode",
 		"controlPlane.replicas=0":                  "replicas",
+
+		"apiServer=https://Kubernetes.Default.:443":    "kubernetes Service",
+		"apiServer=https://API-SERVER-ADDRESS":         "placeholder",
+		"apiServer=https://MASTER_IP:6443":             "placeholder",
+		"apiServer=https://<address>:6443":             "placeholder",
+		"agent.config.clusterCidr=10.0.0.0/8":          "clusterCidr",
+		"agent.config.logging.options.json.split=true": "split",
+		"agent.config.ipvs.syncPeriod=30":              "syncPeriod",
+		`agent.nodeSelector.pool=a\,b`:                 "pool",
+		"agent.nodeSelector.!pool=a":                   "!pool",
+
+		expression + "key=a," + expression + "operator=In":                                  "values",
+		expression + "key=a," + expression + "operator=Exists," + expression + "values={b}": "values",
+		expression + "key=a," + expression + "operator=In," + expression + "values={b)}":    "b)",
 	} {
 		if output, err := render(t, values); err == nil || !strings.Contains(output, want) {
 			t.Errorf("with %s, want a failure that names %q, and got %v: %.300s", values, want, err, output)

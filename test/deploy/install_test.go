@@ -104,7 +104,7 @@ func (in *installation) kubeProxyConfigMap() *corev1.ConfigMap {
 
 func (in *installation) helm(verb string, flags ...string) {
 	in.t.Helper()
-	mustRun(in.t, "helm", append([]string{verb, "switchyard", chart, "--namespace=" + namespace, "--kubeconfig=" + in.API.Kubeconfig}, flags...)...)
+	mustHelm(in.t, in.API, verb, append([]string{chart}, flags...)...)
 }
 
 func (in *installation) startDaemon(name string, node *lab.Node) *pod {
