@@ -15,6 +15,7 @@ import (
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/yaml"
 
 	"github.com/switchyard-proxy/switchyard/internal/lab"
@@ -223,6 +224,11 @@ func expectUnreadableSettingsToFail(t *testing.T, api *apiserver.Server) {
 
 func expectUnusableAddressesToFail(t *testing.T, api *apiserver.Server) {
 	clusterIP := netip.AddrPortFrom(lab.ServiceRange.Nth(1)[lab.IPv4], 443).String()
+	// The API server gives its Service one family, so the other stands in for an IPv6 cluster's.
+	services := api.Client.CoreV1().Services(metav1.NamespaceDefault)
+	service, err := services.Patch(t.Context(), "kubernetes", types.MergePatchType, []byte(`{"spec": {"ipFamilyPolicy": "RequireDualStack"}}`), metav1.PatchOptions{})
+	rig.Must(t, err)
+	clusterIPv6 := netip.MustParseAddr(service.Spec.ClusterIPs[1])
 	inConfigMap := func(server string) kubeProxySetup {
 		return kubeProxySetup{configMaps: map[string]files{"kube-proxy": {"kubeconfig": kubeconfigFor(server)}}}
 	}
@@ -234,6 +240,7 @@ func expectUnusableAddressesToFail(t *testing.T, api *apiserver.Server) {
 		"a variable":             {kubeProxySetup: kubeProxySetup{pods: onePod(podRunning("args: [--master=$(SERVER)]"))}, cause: "placeholder"},
 		"an inherited ClusterIP": {kubeProxySetup: inConfigMap("https://" + clusterIP), cause: "ClusterIP"},
 		"a given ClusterIP":      {given: "https://" + clusterIP + "/", cause: "ClusterIP"},
+		"an IPv6 ClusterIP":      {given: "https://[" + strings.ToUpper(clusterIPv6.StringExpanded()) + "]", cause: "ClusterIP"},
 		"a kubeconfig elsewhere": {kubeProxySetup: kubeProxySetup{pods: onePod(podRunning("args: [--kubeconfig=/kubeconfig]"))}, cause: "/kubeconfig is in no volume"},
 		"two addresses": {cause: "differ", kubeProxySetup: kubeProxySetup{pods: map[string]string{
 			"proxy-a": podRunning("args: [--master=a.test]"), "proxy-b": podRunning("args: [--master=b.test]"),

@@ -84,6 +84,9 @@ func (in *installation) addNode(name string) *lab.Node {
 	object := objects.Node(node, "")
 	metav1.SetMetaDataLabel(&object.ObjectMeta, "switchyard/agent", "on")
 	metav1.SetMetaDataLabel(&object.ObjectMeta, corev1.LabelOSStable, "linux")
+	if name == "legacy" { // as under an external cloud provider that has not run yet
+		object.Status.Addresses = nil
+	}
 	in.Apply(object)
 	return node
 }
@@ -223,10 +226,13 @@ func (in *installation) expectLeastPrivilege() {
 	type request = authorizationv1.ResourceAttributes
 	const account = "system:serviceaccount:" + namespace + ":switchyard-"
 	for user, forbidden := range map[string][]request{
-		account + "controlplane": {{Verb: "create", Resource: "secrets"}, {Verb: "get", Resource: "secrets", Name: "other"}, {Verb: "update", Resource: "services"}},
-		account + "agent":        {{Verb: "get", Resource: "secrets", Name: "switchyard-ca"}, {Verb: "list", Resource: "services"}},
-		account + "inspect":      {{Verb: "create", Resource: "serviceaccounts", Subresource: "token", Name: "switchyard-inspect"}},
-		"alex":                   {{Verb: "get", Resource: "secrets", Name: "switchyard-ca"}, {Verb: "create", Resource: "serviceaccounts", Subresource: "token", Name: "switchyard-agent"}},
+		account + "controlplane": {
+			{Verb: "create", Resource: "secrets"}, {Verb: "get", Resource: "secrets", Name: "other"}, {Verb: "update", Resource: "services"},
+			{Verb: "update", Group: "discovery.k8s.io", Resource: "endpointslices", Name: "other"}, {Verb: "update", Group: "apps", Resource: "deployments", Subresource: "scale", Name: "switchyard-controlplane"},
+		},
+		account + "agent":   {{Verb: "get", Resource: "secrets", Name: "switchyard-ca"}, {Verb: "list", Resource: "services"}},
+		account + "inspect": {{Verb: "create", Resource: "serviceaccounts", Subresource: "token", Name: "switchyard-inspect"}},
+		"alex":              {{Verb: "get", Resource: "secrets", Name: "switchyard-ca"}, {Verb: "create", Resource: "serviceaccounts", Subresource: "token", Name: "switchyard-agent"}},
 	} {
 		for _, r := range forbidden {
 			r.Namespace = namespace

@@ -1,6 +1,7 @@
 package deploy
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"os"
@@ -42,6 +43,11 @@ func startPod(t *testing.T, api *apiserver.Server, node *lab.Node, namespace str
 	if !object.Spec.HostNetwork || len(object.Spec.Containers) != 1 {
 		t.Fatalf("%s must be one container on the host network", object.Name)
 	}
+	registered, err := api.Client.CoreV1().Nodes().Get(t.Context(), node.Name, metav1.GetOptions{})
+	rig.Must(t, err)
+	if len(registered.Status.Addresses) > 0 {
+		object.Status.PodIP = node.IP[lab.IPv4].String()
+	}
 	p := &pod{Pod: object, t: t, api: api, node: node}
 	for _, spec := range p.Spec.InitContainers {
 		rig.Must(t, p.start(spec).Wait(t.Context()))
@@ -54,10 +60,8 @@ func startPod(t *testing.T, api *apiserver.Server, node *lab.Node, namespace str
 func (p *pod) awaitProbes() {
 	p.t.Helper()
 	for _, probe := range []*corev1.Probe{p.Spec.Containers[0].ReadinessProbe, p.Spec.Containers[0].LivenessProbe} {
-		host := probe.HTTPGet.Host
-		if host == "" {
-			host = p.field("status.podIP")
-		}
+		// With neither a host nor a pod IP, a kubelet dials ":PORT", which is the local system.
+		host := cmp.Or(probe.HTTPGet.Host, p.Status.PodIP, loopback.String())
 		rig.Eventually(p.t, func() error {
 			_, err := p.node.GetOK(p.t.Context(), fmt.Sprintf("http://%s:%d%s", host, probe.HTTPGet.Port.IntVal, probe.HTTPGet.Path))
 			return err
@@ -140,7 +144,8 @@ func (p *pod) capabilities(spec *corev1.Capabilities) (numbers []int) {
 }
 
 func (p *pod) field(path string) string {
-	fields := map[string]string{"spec.nodeName": p.node.Name, "metadata.name": p.Name, "status.podIP": p.node.IP[lab.IPv4].String()}
+	// status.hostIP is left out, because a kubelet fails on it while its Node has no address.
+	fields := map[string]string{"spec.nodeName": p.node.Name, "metadata.name": p.Name, "status.podIP": p.Status.PodIP}
 	for key, value := range p.Annotations {
 		fields["metadata.annotations['"+key+"']"] = value
 	}

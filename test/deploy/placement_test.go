@@ -58,6 +58,7 @@ func TestReplicasStartOnNewNodesAndLeaveDeadOnes(t *testing.T) {
 	expectEviction(t, replica(first+"operator=Exists"), 60, 60)
 	expectEviction(t, replica("controlPlane.tolerations=null"), 60, 60)
 	expectEviction(t, replica(first+"operator=Exists,"+first+"effect=NoExecute,"+first+"key="+corev1.TaintNodeNotReady), forever, 60)
+	expectEviction(t, replica(first+"operator=Exists,"+first+"effect=NoExecute,"+first+"tolerationSeconds=5,"+first+"key="+corev1.TaintNodeUnreachable), 60, 5)
 }
 
 func awaitsKubeProxy(cleanup *appsv1.DaemonSet) bool {

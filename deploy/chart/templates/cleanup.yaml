@@ -83,7 +83,10 @@ data:
     {{- end }}
 
       kubectl label nodes --all {{ include "switchyard.cleanupLabel" . }}=true
-      kubectl -n {{ .Release.Namespace }} rollout status daemonset/switchyard-cleanup
+      kubectl -n {{ .Release.Namespace }} get pods -l app.kubernetes.io/name=switchyard,app.kubernetes.io/component=cleanup -o wide
+
+    When every Linux node has a ready pod in that list, run:
+
       kubectl label nodes --all {{ include "switchyard.cleanupLabel" . }}-
       kubectl -n {{ .Release.Namespace }} delete daemonset/switchyard-cleanup configmap/switchyard-rules-stay-on-nodes-until-cleaned-up
     {{- if $wait }}
