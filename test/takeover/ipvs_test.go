@@ -8,6 +8,10 @@ import (
 	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
 )
 
+func TestKubeProxyThatStartsSecondKeepsItsRulesWithIPVS(t *testing.T) {
+	startSecond(t, []route{{proxy.IPVS, proxy.IPVS}, {proxy.IPVS, proxy.NFTables}})
+}
+
 func TestTakeoverAndRollbackWithIPVS(t *testing.T) {
 	travel(t, []route{
 		{proxy.IPVS, proxy.IPVS},

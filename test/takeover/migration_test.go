@@ -4,9 +4,11 @@ package takeover
 
 import (
 	"fmt"
+	"net/http"
 	"regexp"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -38,20 +40,28 @@ type migration struct {
 	route
 	t *testing.T
 
-	node             *lab.Node
-	client, server   *lab.Pod
-	outsider         *lab.Host
-	busy, empty      *objects.Service
+	node           *lab.Node
+	client, server *lab.Pod
+	outsider       *lab.Host
+	busy, empty    *objects.Service
+	// kubeProxyFlags are given to every run of kube-proxy.
+	kubeProxyFlags   []string
 	kubeProxy, agent *lab.Process
 }
 
-func newMigration(t *testing.T, r route) *migration {
+// newBareNode has Services, and no proxy yet.
+func newBareNode(t *testing.T, r route) *migration {
 	m := &migration{Cluster: rig.Shared(t, rig.Options{}), route: r, t: t}
 	m.node = m.AddNode("node")
 	m.client, m.server, m.outsider = m.AddPod(m.node, "client"), m.AddPod(m.node, "server"), m.AddClient("outsider", m.node)
 	m.busy = objects.NewService("busy", objects.Port(lab.TCP, 80, objects.PodPort), objects.Port(lab.UDP, 53, objects.PodPort)).NodePort()
 	m.empty = objects.NewService("empty")
 	m.Apply(slices.Concat(m.busy.BackedBy(m.server), m.empty.BackedBy())...)
+	return m
+}
+
+func newMigration(t *testing.T, r route) *migration {
+	m := newBareNode(t, r)
 	m.startKubeProxy()
 	for chain, table := range neighbours {
 		if !strings.Contains(m.run("iptables -S -t "+table), "-N "+chain+"\n") {
@@ -67,7 +77,7 @@ func newMigration(t *testing.T, r route) *migration {
 // that while the agent's are there, nor can its pages, whose ports may be taken.
 func (m *migration) startKubeProxy() {
 	m.t.Helper()
-	m.kubeProxy = m.StartProxyAs(rig.KubeProxy, m.from, m.node, clusterCIDR, "-v=4")
+	m.kubeProxy = m.StartProxyAs(rig.KubeProxy, m.from, m.node, append([]string{clusterCIDR, "-v=4"}, m.kubeProxyFlags...)...)
 	for _, family := range lab.Families {
 		synced := regexp.MustCompile(`yncProxyRules complete".*ipFamily="` + family.String())
 		rig.Eventually(m.t, func() error {
@@ -85,6 +95,77 @@ func (m *migration) startAgent() {
 	m.agent = m.StartProxyAs(rig.Switchyard, m.to, m.node, clusterCIDR, fmt.Sprint("--status-bind-address=127.0.0.1:", statusPort))
 	m.awaitPage(statusPort, "/readyz")
 	m.awaitKubeProxySeen()
+}
+
+// startAgentWithoutHostPID gives the agent a PID namespace and a /proc of its own. It does not wait.
+func (m *migration) startAgentWithoutHostPID(flags ...string) {
+	m.t.Helper()
+	variant := lab.NFT
+	if m.to == proxy.IPTablesLegacy {
+		variant = lab.Legacy
+	}
+	_, err := m.node.UseIPTables(variant)
+	m.must(err)
+	m.agent = m.startWithoutHostPID(nil, append(m.agentFlags(), flags...)...)
+}
+
+func (m *migration) agentFlags() []string {
+	return []string{
+		"--insecure", "--control-plane=" + m.ControlPlanes[0].Address, "--hostname-override=" + m.node.Name, "--proxy-mode=" + m.to.ProxyMode(),
+		"--conntrack-max-per-core=0", "--conntrack-tcp-timeout-established=0", "--conntrack-tcp-timeout-close-wait=0",
+		clusterCIDR, fmt.Sprint("--status-bind-address=127.0.0.1:", statusPort),
+	}
+}
+
+func (m *migration) startWithoutHostPID(env []string, flags ...string) *lab.Process {
+	m.t.Helper()
+	program, err := lab.FindSwitchyardProgram("switchyard-agent")
+	m.must(err)
+	cmd := m.node.Command("sh", append([]string{"-c", `mount -t proc proc /proc && exec "$@"`, "sh", program, "--state-dir=" + proxy.StateDir(m.node)}, flags...)...)
+	cmd.Env = append(cmd.Env, env...)
+	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWPID, Unshareflags: syscall.CLONE_NEWNS}
+	process, err := m.node.Start(cmd)
+	m.must(err)
+	return process
+}
+
+func (m *migration) awaitLog(process *lab.Process, text string) {
+	m.t.Helper()
+	rig.Eventually(m.t, func() error {
+		if !strings.Contains(process.Log(), text) {
+			return fmt.Errorf("%s has not logged %q", process, text)
+		}
+		return nil
+	})
+}
+
+// awaitAgentOn waits until it is the agent that answers on a port.
+func (m *migration) awaitAgentOn(port uint16) {
+	m.t.Helper()
+	rig.Eventually(m.t, func() error {
+		response, err := m.node.Request(m.t.Context(), http.MethodGet, fmt.Sprintf("http://127.0.0.1:%d/healthz", port))
+		if err == nil && response.Header.Get("Server") != "switchyard" {
+			err = fmt.Errorf("another program answers on port %d", port)
+		}
+		return err
+	})
+}
+
+// expectKept fails if one of the objects goes within the time.
+func (m *migration) expectKept(owned *regexp.Regexp, before []string, period time.Duration) {
+	m.t.Helper()
+	if len(before) == 0 {
+		m.t.Fatalf("the node had nothing that matches %s", owned)
+	}
+	for end := time.Now().Add(period); ; time.Sleep(500 * time.Millisecond) {
+		now := m.objects(owned)
+		if gone := slices.DeleteFunc(slices.Clone(before), func(name string) bool { return slices.Contains(now, name) }); len(gone) > 0 {
+			m.t.Fatalf("the node has lost %v", gone)
+		}
+		if time.Now().After(end) {
+			return
+		}
+	}
 }
 
 func (m *migration) awaitKubeProxySeen() {

@@ -62,6 +62,10 @@ func (m *migration) takeOver() {
 	m.awaitNone(kubeProxyObject)
 	m.expectNeighbours()
 	m.awaitPage(proxy.HealthPort, "/healthz")
+	m.awaitAgentOn(proxy.MetricsPort)
+	if strings.Contains(m.agent.Log(), "\tERROR\t") {
+		m.t.Errorf("the agent logged an error:\n%s", m.agent.Log())
+	}
 }
 
 // rollBack brings kube-proxy back and cleans up, with the control plane dead.
@@ -74,10 +78,7 @@ func (m *migration) rollBack() {
 	if len(m.objects(switchyardObject)) == 0 {
 		m.t.Fatal("the agent's rules did not outlast it")
 	}
-	program, err := lab.FindSwitchyardProgram("switchyard-agent")
-	m.must(err)
-	_, err = m.node.Run(program, "--cleanup", "--state-dir="+proxy.StateDir(m.node))
-	m.must(err)
+	m.awaitSuccess(m.startCleanup())
 	if left := m.objects(switchyardObject); len(left) > 0 {
 		m.t.Errorf("--cleanup left %v", left)
 	}
