@@ -22,7 +22,6 @@ func TestReplicasAreFoundByTheirPods(t *testing.T) {
 	service := ownService()
 	service.Spec.Selector = map[string]string{"app": "custom"}
 	i.Apply(service)
-	i.switchyard("status").want(noReply, "has no pods", "pass --wait")
 
 	pods := i.API.Client.CoreV1().Pods(systemNamespace)
 	pod, err := pods.Create(t.Context(), &corev1.Pod{
@@ -58,7 +57,7 @@ func TestReplicasAreFoundByTheirPods(t *testing.T) {
 
 	t.Log("The Service is gone too")
 	i.Delete(service, listing())
-	i.switchyard("status").want(noReply, "has no pods")
+	i.switchyard("status").want(noReply, "has no pods", "pass --wait")
 	pod.Labels = replicaLabels
 	_, err = pods.Update(t.Context(), pod, metav1.UpdateOptions{})
 	rig.Must(t, err)
@@ -99,7 +98,7 @@ func TestStatusWaitsThroughAFreshInstall(t *testing.T) {
 	awaitPrinted(t, waiting, "Waiting: no replica runs")
 
 	one, node := i.AddHost("one"), i.AddNode("node-a")
-	i.addDeployment(2)
+	i.addDeployment()
 	i.Apply(ownService(), listing(one))
 	awaitPrinted(t, waiting, "Waiting: reading the replicas' CA")
 	_, err = i.API.Client.CoreV1().ConfigMaps(systemNamespace).Create(t.Context(),

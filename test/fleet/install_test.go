@@ -81,12 +81,13 @@ func (i install) awaitStatus(status int, phrases ...string) {
 	rig.Eventually(i.t, func() error { return i.switchyard("status").check(status, phrases...) })
 }
 
-func (i install) addDeployment(replicas int32) {
+// addDeployment asks for two replicas.
+func (i install) addDeployment() {
 	i.t.Helper()
 	_, err := i.API.Client.AppsV1().Deployments(systemNamespace).Create(i.t.Context(), &appsv1.Deployment{
 		ObjectMeta: metav1.ObjectMeta{Name: deploymentName},
 		Spec: appsv1.DeploymentSpec{
-			Replicas: &replicas, Selector: &metav1.LabelSelector{MatchLabels: replicaLabels},
+			Replicas: new(int32(2)), Selector: &metav1.LabelSelector{MatchLabels: replicaLabels},
 			Template: corev1.PodTemplateSpec{
 				ObjectMeta: metav1.ObjectMeta{Labels: replicaLabels},
 				Spec:       corev1.PodSpec{Containers: []corev1.Container{{Name: "main", Image: "none"}}},

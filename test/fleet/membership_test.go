@@ -79,7 +79,7 @@ func TestAWantedReplicaThatIsAbsentIsMissing(t *testing.T) {
 	one, two, node := i.AddHost("one"), i.AddHost("two"), i.AddNode("node-a")
 	web := objects.NewService("web")
 	i.Apply(append(web.BackedBy(i.AddPod(node, "a")), ownService(), listing(one))...)
-	i.addDeployment(2)
+	i.addDeployment()
 	metrics := rig.ReplicaMetrics(t, i.startReplica(one, "pod-1"))
 	i.startAgent(node)
 	i.awaitStatus(badNews, "Needs attention: 1 of 2 replicas", "missing-1 missing", "kube-system/switchyard-controlplane wants 2 replicas and has 1")
@@ -102,7 +102,7 @@ func TestAWantedReplicaThatIsAbsentIsMissing(t *testing.T) {
 func TestAReplicaWithoutAPodIPIsFound(t *testing.T) {
 	i := newInstall(t, membershipRights...)
 	i.addBootstrapSlices()
-	i.addDeployment(2)
+	i.addDeployment()
 	one, two, node := i.AddHost("one"), i.AddHost("two"), i.AddNode("node-a")
 	// As the kubelet registers it, when the cloud controller has yet to run.
 	bare := objects.Node(node, "")
@@ -140,7 +140,7 @@ func TestAReplicaWithoutAPodIPIsFound(t *testing.T) {
 func TestTheEntryOfADeadReplicaGoes(t *testing.T) {
 	i := newInstall(t, membershipRights...)
 	i.addBootstrapSlices()
-	i.addDeployment(2)
+	i.addDeployment()
 	one, two := i.AddHost("one"), i.AddHost("two")
 	i.startReplica(one, "pod-1")
 	second := i.startReplica(two, "pod-2")
@@ -158,7 +158,7 @@ func TestTheEntryOfADeadReplicaGoes(t *testing.T) {
 func TestAReplicaDoesWithoutItsOptionalRights(t *testing.T) {
 	i := newInstall(t)
 	i.addBootstrapSlices()
-	i.addDeployment(2)
+	i.addDeployment()
 	replica, node := i.startReplica(i.AddHost("one"), "pod-1"), i.AddNode("node-a")
 	i.StartProxy(node, "--control-plane="+replica.Address)
 	const warning = "Cannot update a bootstrap slice"
