@@ -130,6 +130,28 @@ func TestTakesOverOnlyOnceKubeProxyHasStopped(t *testing.T) {
 	})
 }
 
+func TestLeavesItsServersToAKubeProxyThatHasJustStarted(t *testing.T) {
+	backendtest.Inside(t, func() {
+		k, node, service := byHand(t, state.IPv4), backendtest.Node(state.IPv4), backendtest.Victim(state.IPv4)
+		b, _ := subject(Options{KubeProxyAbsent: func() bool { return true }}).Start(t, node, []*state.Service{service})
+		// Its first sync has made an ipset, and has recorded nothing in it yet.
+		must(t, k.sets.Create(ipset.Set{Name: kubeProxySetName(k.family, "CLUSTER-IP"), Type: ipset.Sockets, Family: k.family}))
+		if found, err := HasKubeProxySets(k.family); !found || err != nil {
+			t.Errorf("HasKubeProxySets = %v, %v", found, err)
+		}
+		b.Stage(node, []backend.Change{{Old: service}})
+		if err := b.Commit(t.Context()); !errors.Is(err, ErrKubeProxyRunning) {
+			t.Errorf("Commit beside kube-proxy: %v", err)
+		}
+		must(t, RemoveChains(t.Context(), k.family, variant))
+		if left := dump(t, k.family); strings.Contains(left, chainPrefix) {
+			t.Errorf("our chains should be gone:\n%s", left)
+		}
+		expectServer(t, k, clusterSocketOf(service), true)
+		expectBound(t, k, clusterSocketOf(service).Addr, true)
+	})
+}
+
 func TestRemovalLeavesKubeProxyWhatItRecords(t *testing.T) {
 	inBothFamilies(t, func(t *testing.T, k *kernel) {
 		node, services := backendtest.Node(k.family), backendtest.Uniform(k.family, 2, 0)
