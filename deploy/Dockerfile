@@ -1,9 +1,4 @@
-# Both images, for amd64 and arm64. From the repository's root:
-#
-#   docker buildx build -f deploy/Dockerfile --target agent --build-arg VERSION=v0.1.0 \
-#     --platform linux/amd64,linux/arm64 -t switchyard-agent:v0.1.0 .
-#
-# and the same with controlplane in place of agent.
+# Both images, as the targets agent and controlplane. `make images` builds them.
 
 FROM --platform=$BUILDPLATFORM golang:1.26 AS build
 WORKDIR /src
@@ -22,8 +17,10 @@ USER 65532:65532
 ENTRYPOINT ["switchyard-controlplane"]
 
 # Debian's iptables has both variants, and the agent picks the host's. It speaks
-# to nftables, IPVS, ipsets and conntrack itself; kmod is for loading ip_vs.
+# to nftables, IPVS, ipsets and conntrack itself; kmod is for loading ip_vs. The
+# other programs are for an on-call engineer who looks at the node from the pod.
 FROM debian:bookworm-slim AS agent
-RUN apt-get update && apt-get install -y --no-install-recommends iptables kmod && rm -rf /var/lib/apt/lists/*
+RUN apt-get update && apt-get install -y --no-install-recommends iptables kmod conntrack iproute2 ipset nftables \
+    && rm -rf /var/lib/apt/lists/*
 COPY --from=build /out/switchyard-agent /out/switchyard /usr/local/bin/
 ENTRYPOINT ["switchyard-agent"]
