@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [fullkernel, long]
+  build-tags: [e2e, fullkernel, long]
 linters:
   default: standard
   enable:

@@ -32,7 +32,7 @@ test-full: build ## The same with the long runs: everything under emulation, tak
 	@$(call with,$(TEST_TOOLS)) scripts/test --full
 
 images: build ## Build both images with Docker, Podman or buildah
-	@$(call with,images) scripts/images --tag='$(VERSION)'
+	@$(call with,images) scripts/images --tag='$(VERSION)' $(IMAGES_FLAGS)
 
 cluster: build ## Start a real cluster on this machine, with Switchyard and no kube-proxy
 	@$(call with,nodes) scripts/cluster up $(CLUSTER_FLAGS)
@@ -83,4 +83,5 @@ dist: build ## Write a release to dist/: programs, chart, manifest, images for I
 	@$(call with,release $(if $(IMAGE_ARCHS),images)) scripts/dist '$(VERSION)' '$(LDFLAGS)' $(IMAGE_ARCHS)
 
 clean:
+	@scripts/cluster clean
 	rm -rf bin dist .tools
