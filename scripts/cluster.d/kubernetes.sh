@@ -117,7 +117,8 @@ join() {
 }
 
 # The routes between nodes are fixed, so each node's range must follow from its name.
-set_pod_range() { run kubectl patch node "$1" --patch="{\"spec\": {\"podCIDR\": \"10.244.${1#node}.0/24\"}}" >/dev/null; }
+# A kubelet may register its Node some time after kubeadm has returned.
+set_pod_range() { within 60 run kubectl patch node "$1" --patch="{\"spec\": {\"podCIDR\": \"10.244.${1#node}.0/24\"}}" >/dev/null; }
 
 install_switchyard() {
 	local replicas=2

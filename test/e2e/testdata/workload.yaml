@@ -1,4 +1,6 @@
 # The servers and clients of the drills. Words in capitals are filled in.
+# The servers ask for CPU, because on a busy machine a pod that asks for none
+# can wait so long that its socket overflows, and that would count as a loss.
 apiVersion: v1
 kind: Namespace
 metadata: {name: drill, labels: {pod-security.kubernetes.io/enforce: privileged}}
@@ -26,6 +28,7 @@ spec:
         - name: web
           image: REGISTRY/switchyard-workload:dev
           command: [workload, serve]
+          resources: {requests: {cpu: 100m}}
           readinessProbe: {tcpSocket: {port: 8080}, periodSeconds: 1, failureThreshold: 30}
           # With any proxy, a pod must outlast the news of its end.
           lifecycle: {preStop: {exec: {command: [sleep, "5"]}}}
@@ -48,6 +51,7 @@ spec:
         - name: dnsmasq
           image: REGISTRY/switchyard-workload:dev
           command: [dnsmasq, --no-daemon, --no-resolv, "--host-record=drill.example,192.0.2.53"]
+          resources: {requests: {cpu: 300m}}
           readinessProbe: {tcpSocket: {port: 53}, periodSeconds: 2, failureThreshold: 30}
 ---
 apiVersion: apps/v1
@@ -60,7 +64,11 @@ spec:
     spec:
       tolerations: [{key: node-role.kubernetes.io/control-plane, operator: Exists}]
       terminationGracePeriodSeconds: 1
-      containers: [{name: client, image: "REGISTRY/switchyard-workload:dev", command: [sleep, infinity]}]
+      containers:
+        - name: client
+          image: REGISTRY/switchyard-workload:dev
+          command: [sleep, infinity]
+          resources: {requests: {cpu: 100m}}
 ---
 # Looks at each node's rules with the programs in the agent's image.
 apiVersion: apps/v1
