@@ -10,7 +10,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab"
 )
 
 // A machine's speed drifts by more than rules cost, so all the nodes take many short turns.

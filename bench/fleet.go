@@ -14,10 +14,10 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
-	"github.com/switchyard-proxy/switchyard/internal/lab/simulated"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	"github.com/switchyard-proxy/switchyard/internal/trust"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
+	"github.com/switchyard-proxy/switchyard/test/lab/simulated"
 )
 
 const (

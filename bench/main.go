@@ -15,8 +15,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab/netns"
 	"github.com/switchyard-proxy/switchyard/internal/program"
+	"github.com/switchyard-proxy/switchyard/test/lab/netns"
 )
 
 type options struct {

@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/time/rate"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 // plan is what one run measures, and how patiently.

@@ -16,7 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab"
 )
 
 // results is the content of results.json.

@@ -5,7 +5,7 @@ import (
 	"math"
 	"slices"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 // nodeTarget is how many times lower than kube-proxy's a figure should be, by workload.

@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 func TestTargetsAreJudgedAgainstThePeersBest(t *testing.T) {

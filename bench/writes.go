@@ -21,7 +21,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/utils/ptr"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 )
 
 // write is one change to a slice.

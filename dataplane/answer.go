@@ -72,9 +72,9 @@ func (a *agent) readKernel(ctx context.Context, name state.Name) *pb.KernelReadi
 			if s.node.Pods.Exists() {
 				reading.DetectsPods = append(reading.DetectsPods, s.family.String())
 			}
-			differences, err := s.backend.ReadBack(ctx, backend.Look)
+			differences, err := s.backend.ReadBack(ctx, backend.Compare)
 			for _, d := range differences {
-				concerns := d.Service == name || (d.Service == "" && d.Flaw != backend.Stray && s.staged[name] != nil)
+				concerns := d.Service == name || (d.Service == "" && d.Drift != backend.Orphan && s.staged[name] != nil)
 				if concerns && len(reading.Differences) < state.MaxFaults {
 					reading.Differences = append(reading.Differences, state.ReportText(fmt.Sprintf("%s: %s", s.family, d)))
 				}

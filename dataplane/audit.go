@@ -34,7 +34,7 @@ func (s *syncer) chores(ctx context.Context) bool {
 	now := time.Now()
 	if s.agent.config.RepairDrift {
 		intact, err := s.backend.Intact(ctx)
-		if flushed := err == nil && !intact; flushed || (now.After(s.audits.next) && s.skim(ctx) == backend.Doubtful) {
+		if flushed := err == nil && !intact; flushed || (now.After(s.audits.next) && s.skim(ctx) == backend.NeedsResync) {
 			s.audit(ctx, flushed)
 		}
 	}
@@ -45,14 +45,14 @@ func (s *syncer) chores(ctx context.Context) bool {
 }
 
 // skim does a piece of an audit, if the back end has pieces.
-func (s *syncer) skim(ctx context.Context) backend.Finding {
-	skimmer, ok := s.backend.(backend.Skimmer)
+func (s *syncer) skim(ctx context.Context) backend.AuditResult {
+	skimmer, ok := s.backend.(backend.PartialAuditor)
 	if !ok {
-		return backend.Doubtful
+		return backend.NeedsResync
 	}
 	began := time.Now()
-	finding := skimmer.Skim(ctx)
-	if s.audits.skimmed += time.Since(began); finding == backend.Sound {
+	finding := skimmer.AuditPart(ctx)
+	if s.audits.skimmed += time.Since(began); finding == backend.Clean {
 		s.audited(s.audits.next, 0)
 	}
 	return finding
@@ -106,7 +106,7 @@ func (s *syncer) oweRepair() {
 // readBack has the back end believe the kernel, so that the next write repairs it.
 func (s *syncer) readBack(ctx context.Context) ([]backend.Difference, error) {
 	began := time.Now()
-	differences, err := s.backend.ReadBack(ctx, backend.Mend)
+	differences, err := s.backend.ReadBack(ctx, backend.Repair)
 	s.audited(began, time.Since(began))
 	if err != nil {
 		return nil, fmt.Errorf("reading the kernel back: %w", err)

@@ -55,7 +55,7 @@ func TestTheCommandCompilesWithoutTheLabOnOtherSystems(t *testing.T) {
 		t.Run(system, func(t *testing.T) {
 			positions, checked := token.NewFileSet(), map[string]*types.Package{"unsafe": types.Unsafe}
 			for _, p := range dependencies(t, system) {
-				if strings.HasPrefix(p.ImportPath, module+"internal/lab") {
+				if strings.HasPrefix(p.ImportPath, module+"test/lab") {
 					t.Fatalf("the command links %s", p.ImportPath)
 				}
 				if checked[p.ImportPath] != nil {

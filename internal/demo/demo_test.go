@@ -19,9 +19,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/netns"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/netns"
 )
 
 // The tests' own sandbox plays the user's machine.
@@ -34,13 +34,13 @@ var planes = []string{"switchyard-agent", "switchyard-controlplane"}
 func install(t *testing.T, programs ...string) string {
 	t.Helper()
 	dir, err := os.MkdirTemp("/tmp", "switchyard-demo")
-	rig.Must(t, err)
-	t.Cleanup(func() { rig.Must(t, os.RemoveAll(dir)) })
-	rig.Must(t, os.Chmod(dir, 0o755))
+	harness.Must(t, err)
+	t.Cleanup(func() { harness.Must(t, os.RemoveAll(dir)) })
+	harness.Must(t, os.Chmod(dir, 0o755))
 	for _, name := range programs {
 		path, err := lab.FindSwitchyardProgram(name)
-		rig.Must(t, err)
-		rig.Must(t, exec.Command("install", path, dir).Run())
+		harness.Must(t, err)
+		harness.Must(t, exec.Command("install", path, dir).Run())
 	}
 	return dir
 }
@@ -57,9 +57,9 @@ func machine(t *testing.T) string {
 	t.Helper()
 	description, err := exec.Command("sh", "-ec", `iptables-nft-save; ip6tables-nft-save; iptables-legacy-save; ls -A /run
 		cut -d : -f 1 /proc/net/dev; grep ' 0A ' /proc/net/tcp || true; cat /proc/self/mounts /proc/sys/net/ipv4/conf/all/route_localnet`).Output()
-	rig.Must(t, err)
+	harness.Must(t, err)
 	processes, err := filepath.Glob("/proc/[0-9]*")
-	rig.Must(t, err)
+	harness.Must(t, err)
 	return fmt.Sprint(string(description), processes)
 }
 
@@ -147,8 +147,8 @@ func TestTheTourNeedsNoOtherProgramAndNoRoot(t *testing.T) {
 func withoutNFTables(t *testing.T, command *exec.Cmd) *exec.Cmd {
 	t.Helper()
 	agent := filepath.Join(filepath.Dir(command.Path), "switchyard-agent")
-	rig.Must(t, os.Rename(agent, agent+".real"))
-	rig.Must(t, os.WriteFile(agent, []byte(`#!/bin/sh
+	harness.Must(t, os.Rename(agent, agent+".real"))
+	harness.Must(t, os.WriteFile(agent, []byte(`#!/bin/sh
 		case "$*" in *--proxy-mode=nftables*) echo this kernel is too old; exit 1; esac
 		exec "$0.real" "$@"`), 0o755))
 	return command
@@ -188,21 +188,21 @@ func TestWhatIsLackingIsNamed(t *testing.T) {
 func TestThePrintedLinesWorkUntilCtrlC(t *testing.T) {
 	// Something else has the usual gRPC port.
 	squatter, err := net.Listen("tcp", "127.0.0.1:10280")
-	rig.Must(t, err)
+	harness.Must(t, err)
 	defer squatter.Close()
 	command := demo(t)
 	terminal, err := os.Create(filepath.Join(t.TempDir(), "terminal"))
-	rig.Must(t, err)
+	harness.Must(t, err)
 	defer terminal.Close()
 	command.Stdout, command.Stderr, command.SysProcAttr = terminal, terminal, &syscall.SysProcAttr{Setpgid: true}
 	before := machine(t)
-	rig.Must(t, command.Start())
+	harness.Must(t, command.Start())
 	defer func() { _ = command.Process.Kill() }()
 
 	var output []byte
 	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
 	defer cancel()
-	rig.Must(t, lab.Poll(ctx, func() error {
+	harness.Must(t, lab.Poll(ctx, func() error {
 		if output, _ = os.ReadFile(terminal.Name()); !bytes.Contains(output, []byte("Ctrl-C")) {
 			return fmt.Errorf("the tour has not ended:\n%s", output)
 		}
@@ -218,12 +218,12 @@ func TestThePrintedLinesWorkUntilCtrlC(t *testing.T) {
 		}
 	}
 	response, err := http.Get(string(regexp.MustCompile(`http://\S+`).Find(output)) + "readyz")
-	rig.Must(t, err)
+	harness.Must(t, err)
 	if response.Body.Close(); response.StatusCode != http.StatusOK {
 		t.Errorf("the replica's HTTP port answers %s", response.Status)
 	}
 
-	rig.Must(t, unix.Kill(-command.Process.Pid, unix.SIGINT)) // as a terminal does
+	harness.Must(t, unix.Kill(-command.Process.Pid, unix.SIGINT)) // as a terminal does
 	if err := command.Wait(); err != nil {
 		t.Errorf("after Ctrl-C: %v", err)
 	}

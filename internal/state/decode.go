@@ -11,18 +11,18 @@ import (
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
-// DecodeHeader reads a Service's record. It leaves out ports whose protocol it
+// DecodeSpec reads a Service's record. It leaves out ports whose protocol it
 // does not know, and fails for a record that needs a newer agent.
-func DecodeHeader(record Record) (Header, error) {
+func DecodeSpec(record Record) (Spec, error) {
 	var r pb.ServiceRecord
 	if err := proto.Unmarshal([]byte(record), &r); err != nil {
-		return Header{}, fmt.Errorf("reading its header: %w", err)
+		return Spec{}, fmt.Errorf("reading its header: %w", err)
 	}
 	if r.GetMinCapability() > Capability {
-		return Header{}, fmt.Errorf("it needs capability %d and this agent has %d: upgrade the agent", r.GetMinCapability(), Capability)
+		return Spec{}, fmt.Errorf("it needs capability %d and this agent has %d: upgrade the agent", r.GetMinCapability(), Capability)
 	}
 	var d fields
-	h := Header{
+	h := Spec{
 		InternalLocal:   r.GetInternalLocal(),
 		ExternalLocal:   r.GetExternalLocal(),
 		Affinity:        time.Duration(r.GetAffinitySeconds()) * time.Second,
@@ -45,11 +45,11 @@ func DecodeHeader(record Record) (Header, error) {
 	}
 	for _, s := range r.GetWithheld() {
 		if protocol, known := protocolFromProto(s.GetProtocol()); known {
-			h.Withheld = append(h.Withheld, Socket{d.addr(s.GetAddress()), protocol, d.port(s.GetPort())})
+			h.Conflicts = append(h.Conflicts, Socket{d.addr(s.GetAddress()), protocol, d.port(s.GetPort())})
 		}
 	}
 	if d.err != nil {
-		return Header{}, fmt.Errorf("reading its header: %w", d.err)
+		return Spec{}, fmt.Errorf("reading its header: %w", d.err)
 	}
 	return h, nil
 }

@@ -7,16 +7,16 @@ import (
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
-// Header is a Service without its endpoints. Its fields are those of
+// Spec is a Service without its endpoints. Its fields are those of
 // pb.ServiceRecord, and are described there.
-type Header struct {
+type Spec struct {
 	Ports           []PortSpec
 	Families        []Addresses
 	InternalLocal   bool
 	ExternalLocal   bool
 	Affinity        time.Duration
 	HealthCheckPort uint16
-	Withheld        []Socket
+	Conflicts       []Socket
 }
 
 // PortSpec is one entry of a Service's ports.
@@ -45,9 +45,9 @@ type Role = pb.Role
 
 // The roles, which pb.Role describes.
 const (
-	RoleCluster   = pb.Role_ROLE_CLUSTER
-	RoleLocal     = pb.Role_ROLE_LOCAL
-	RoleLingering = pb.Role_ROLE_LINGERING
+	RoleCluster      = pb.Role_ROLE_CLUSTER
+	RoleLocal        = pb.Role_ROLE_LOCAL
+	RoleStillServing = pb.Role_ROLE_LINGERING
 )
 
 // Endpoint is one endpoint of one Service port, in one role.
@@ -68,7 +68,7 @@ type Node struct {
 }
 
 // Encode returns the header's record.
-func (h *Header) Encode() Record {
+func (h *Spec) Encode() Record {
 	r := &pb.ServiceRecord{
 		InternalLocal:       h.InternalLocal,
 		ExternalLocal:       h.ExternalLocal,
@@ -90,7 +90,7 @@ func (h *Header) Encode() Record {
 			HostIps:         encodeAddrs(a.HostIPs),
 		})
 	}
-	for _, s := range h.Withheld {
+	for _, s := range h.Conflicts {
 		r.Withheld = append(r.Withheld, &pb.SocketRecord{
 			Address: s.Addr.AsSlice(), Protocol: s.Protocol.Proto(), Port: uint32(s.Port),
 		})

@@ -34,9 +34,9 @@ type Port struct {
 	Local []netip.AddrPort
 	// LocalDraining says that Local is terminating, because none here is ready.
 	LocalDraining bool
-	// Lingering still serves but is not in Cluster, so flows to it are kept.
+	// StillServing still serves but is not in Cluster, so flows to it are kept.
 	// UDP ports only.
-	Lingering []netip.AddrPort
+	StillServing []netip.AddrPort
 }
 
 // Frontend is something that clients dial.
@@ -101,7 +101,7 @@ func (s Stack) Resolve(family Family) (*Service, error) {
 	if s[Cluster].Header() == "" || s[Cluster].Name() == Unnamed {
 		return nil, nil
 	}
-	h, err := DecodeHeader(s[Cluster].Header())
+	h, err := DecodeSpec(s[Cluster].Header())
 	if err != nil {
 		return nil, err
 	}
@@ -115,13 +115,13 @@ func (s Stack) Resolve(family Family) (*Service, error) {
 		Affinity: h.Affinity, HealthCheckPort: h.HealthCheckPort,
 		Ports: make([]Port, len(h.Ports)),
 	}
-	slices.SortFunc(h.Withheld, Socket.Compare)
+	slices.SortFunc(h.Conflicts, Socket.Compare)
 	ports := make(map[string]*Port, len(h.Ports))
 	for i, spec := range h.Ports {
 		port := &service.Ports[i]
 		port.Name, port.Protocol, ports[spec.Name] = spec.Name, spec.Protocol, port
 		for frontend := range service.Frontends(spec) {
-			if _, withheld := slices.BinarySearchFunc(h.Withheld, frontend.Socket, Socket.Compare); !withheld {
+			if _, withheld := slices.BinarySearchFunc(h.Conflicts, frontend.Socket, Socket.Compare); !withheld {
 				port.Frontends = append(port.Frontends, frontend)
 			}
 		}
@@ -149,24 +149,24 @@ func (p *Port) add(level Level, e Endpoint) {
 	case RoleCluster:
 		if level > p.SelectedBy {
 			if p.Protocol == UDP {
-				p.Lingering = append(p.Lingering, p.Cluster...)
+				p.StillServing = append(p.StillServing, p.Cluster...)
 			}
 			p.SelectedBy, p.Cluster = level, nil
 		}
 		p.Cluster = append(p.Cluster, e.Target)
 	case RoleLocal:
 		p.Local, p.LocalDraining = append(p.Local, e.Target), e.Draining
-	case RoleLingering:
-		p.Lingering = append(p.Lingering, e.Target)
+	case RoleStillServing:
+		p.StillServing = append(p.StillServing, e.Target)
 	}
 }
 
 func (p *Port) tidy() {
-	for _, list := range [...]*[]netip.AddrPort{&p.Cluster, &p.Local, &p.Lingering} {
+	for _, list := range [...]*[]netip.AddrPort{&p.Cluster, &p.Local, &p.StillServing} {
 		slices.SortFunc(*list, netip.AddrPort.Compare)
 		*list = slices.Compact(*list)
 	}
-	p.Lingering = slices.DeleteFunc(p.Lingering, func(e netip.AddrPort) bool { return Contains(p.Cluster, e) })
+	p.StillServing = slices.DeleteFunc(p.StillServing, func(e netip.AddrPort) bool { return Contains(p.Cluster, e) })
 }
 
 // Contains reports whether one of a Port's endpoint lists has an endpoint.
@@ -200,6 +200,6 @@ func (s *Service) Equal(other *Service) bool {
 		slices.EqualFunc(s.Ports, other.Ports, func(a, b Port) bool {
 			return a.Name == b.Name && a.Protocol == b.Protocol && slices.Equal(a.Frontends, b.Frontends) &&
 				slices.Equal(a.Cluster, b.Cluster) && a.SelectedBy == b.SelectedBy &&
-				slices.Equal(a.Local, b.Local) && a.LocalDraining == b.LocalDraining && slices.Equal(a.Lingering, b.Lingering)
+				slices.Equal(a.Local, b.Local) && a.LocalDraining == b.LocalDraining && slices.Equal(a.StillServing, b.StillServing)
 		})
 }

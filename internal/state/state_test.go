@@ -22,8 +22,8 @@ func endpoint(role Role, target string) Record {
 	return Endpoint{PortName: "dns", Role: role, Target: netip.MustParseAddrPort(target)}.Encode()
 }
 
-func header() *Header {
-	return &Header{
+func header() *Spec {
+	return &Spec{
 		Ports:    []PortSpec{{Name: "dns", Protocol: UDP, Port: 53, NodePort: 30053}},
 		Families: []Addresses{{ClusterIP: netip.MustParseAddr("10.96.0.10")}},
 	}
@@ -148,7 +148,7 @@ func TestAnUpdateThatDoesNotFitChangesNothing(t *testing.T) {
 func TestNarrowerLayersReplaceTheClusterSet(t *testing.T) {
 	cluster := NewEntry(web, header().Encode(), []Record{
 		endpoint(RoleCluster, "10.0.0.1:53"), endpoint(RoleCluster, "10.0.0.2:53"), endpoint(RoleCluster, "10.0.0.3:53"),
-		endpoint(RoleLingering, "10.0.0.4:53"),
+		endpoint(RoleStillServing, "10.0.0.4:53"),
 	})
 	zone := NewEntry(web, "", []Record{endpoint(RoleCluster, "10.0.0.1:53"), endpoint(RoleCluster, "10.0.0.2:53")})
 	local := NewEntry(web, "", []Record{endpoint(RoleLocal, "10.0.0.3:53")})
@@ -162,8 +162,8 @@ func TestNarrowerLayersReplaceTheClusterSet(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		if port := service.Ports[0]; fmt.Sprint(port.Cluster, port.Local, port.Lingering) != want {
-			t.Errorf("got %v %v %v, want %s", port.Cluster, port.Local, port.Lingering, want)
+		if port := service.Ports[0]; fmt.Sprint(port.Cluster, port.Local, port.StillServing) != want {
+			t.Errorf("got %v %v %v, want %s", port.Cluster, port.Local, port.StillServing, want)
 		}
 		if service, err := stack.Resolve(IPv6); service != nil || err != nil {
 			t.Errorf("in a family that it lacks: got %v, %v", service, err)
@@ -194,8 +194,8 @@ func TestWhatAnAgentDoesNotKnowNeverWidensAccess(t *testing.T) {
 // FuzzUpdate feeds an agent's reader any message at all.
 func FuzzUpdate(f *testing.F) {
 	h := header()
-	h.Affinity, h.Withheld = time.Minute, []Socket{{netip.IPv4Unspecified(), UDP, 30053}}
-	entry := NewEntry(web, h.Encode(), []Record{endpoint(RoleCluster, "10.0.0.1:53"), endpoint(RoleLingering, "[fd00::1]:53")})
+	h.Affinity, h.Conflicts = time.Minute, []Socket{{netip.IPv4Unspecified(), UDP, 30053}}
+	entry := NewEntry(web, h.Encode(), []Record{endpoint(RoleCluster, "10.0.0.1:53"), endpoint(RoleStillServing, "[fd00::1]:53")})
 	patch := &pb.Patch{Layer: Cluster.Proto(), Clear: true, Changes: []*pb.Change{Diff(web, nil, entry)}, Digest: entry.Digest().Bytes()}
 	f.Add(Marshal(&pb.WatchResponse{Patches: []*pb.Patch{patch}}))
 	f.Add(Marshal(&pb.WatchResponse{Patches: []*pb.Patch{{Layer: Zone.Proto(), ClearBuckets: []uint32{7}}, Compress(patch)}}))

@@ -5,9 +5,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 )
 
 // crowdSize makes it a chance in millions that a crowd's random choices among
@@ -97,7 +97,7 @@ func testAffinity(t *testing.T) {
 	service.Spec.SessionAffinity, service.Spec.SessionAffinityConfig = "None", nil
 	s.put(service)
 	s.sync()
-	s.wantOutside("affinity turned off", service, objects.ClusterIP, rig.Reaches(s.a2, s.b1, s.b2))
+	s.wantOutside("affinity turned off", service, objects.ClusterIP, harness.Reaches(s.a2, s.b1, s.b2))
 	s.verify()
 }
 

@@ -5,11 +5,11 @@ import (
 	"testing"
 	"time"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/apiserver"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/apiserver"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 // Switchyard settles a conflict by a rule. With kube-proxy, either claim may win.
@@ -31,18 +31,18 @@ func testConflicts(t *testing.T) {
 	younger.Spec.ExternalIPs = older.Spec.ExternalIPs
 	if !hasAPIServer() { // which never gives a NodePort out twice
 		younger.NodePort().Spec.Ports[0].NodePort = older.Spec.Ports[0].NodePort
-		s.wantOutside("the older Service keeps its NodePort", older, objects.NodePort, rig.Reaches(s.a1))
+		s.wantOutside("the older Service keeps its NodePort", older, objects.NodePort, harness.Reaches(s.a1))
 	}
 	s.put(younger.BackedBy(s.b1)...)
 	s.put(owner.BackedBy(s.b2)...)
 	s.sync()
 	contested := s.targets(older, objects.ExternalIP)
-	s.want("the older Service wins", s.client, onPurpose(rig.Reaches(s.a1), rig.ReachesAny(s.a1, s.b1)), contested...)
-	s.wantInside("a ClusterIP beats an external IP", owner, onPurpose(rig.Reaches(s.b2), rig.ReachesAny(s.a2, s.b2)))
-	s.wantInside("a loser keeps its ClusterIP", younger, rig.Reaches(s.b1))
-	s.wantInside("a loser keeps its ClusterIP", squatter, rig.Reaches(s.a2))
+	s.want("the older Service wins", s.client, onPurpose(harness.Reaches(s.a1), harness.ReachesAny(s.a1, s.b1)), contested...)
+	s.wantInside("a ClusterIP beats an external IP", owner, onPurpose(harness.Reaches(s.b2), harness.ReachesAny(s.a2, s.b2)))
+	s.wantInside("a loser keeps its ClusterIP", younger, harness.Reaches(s.b1))
+	s.wantInside("a loser keeps its ClusterIP", squatter, harness.Reaches(s.a2))
 	for _, ip := range older.IP(objects.ExternalIP) {
-		s.want("another protocol is no conflict", s.client, rig.Reaches(s.b1), lab.UDP.To(ip, objects.ServicePort))
+		s.want("another protocol is no conflict", s.client, harness.Reaches(s.b1), lab.UDP.To(ip, objects.ServicePort))
 	}
 	s.verify()
 	for _, loser := range []string{younger.Name, squatter.Name} {
@@ -51,7 +51,7 @@ func testConflicts(t *testing.T) {
 
 	s.Delete(older)
 	s.Settle()
-	s.want("the loser takes over", s.client, rig.Reaches(s.b1), contested...)
+	s.want("the loser takes over", s.client, harness.Reaches(s.b1), contested...)
 	s.verify()
 }
 
@@ -65,7 +65,7 @@ func testClaimOnTheAPIServer(t *testing.T) {
 	s.Apply(claim.Slices("main", ready(s.a1))...)
 	s.Settle()
 	s.Apply(claim)
-	s.want("the ClusterIP works", s.caller.Host, rig.Reaches(s.a1), claim.Target(lab.IPv4))
+	s.want("the ClusterIP works", s.caller.Host, harness.Reaches(s.a1), claim.Target(lab.IPv4))
 	s.verify()
 
 	onPurpose(func() {
@@ -75,7 +75,7 @@ func testClaimOnTheAPIServer(t *testing.T) {
 			t.Errorf("the API server, from the node: got %d, %v", response.Status, err)
 		}
 	}, func() {
-		s.Expect(s.node.Host, lab.Target{Protocol: lab.TCP, Address: address}, rig.Reaches(s.a1))
+		s.Expect(s.node.Host, lab.Target{Protocol: lab.TCP, Address: address}, harness.Reaches(s.a1))
 	})()
 }
 
@@ -86,7 +86,7 @@ func testClaimOnAReplica(t *testing.T) {
 	claim := objects.NewService("claim", objects.Port(lab.TCP, proxy.GRPCPort, objects.PodPort))
 	claim.Spec.ExternalIPs = []string{replica.IP[lab.IPv4].String()}
 	s.put(claim.BackedBy(s.a1)...)
-	s.wantInside("the ClusterIP works", claim, rig.Reaches(s.a1))
+	s.wantInside("the ClusterIP works", claim, harness.Reaches(s.a1))
 	s.start(clusterCIDR)
 	s.verify()
 

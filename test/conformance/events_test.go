@@ -8,7 +8,7 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
 )
 
 // event describes an Event. An empty reason or action matches any.
@@ -34,7 +34,7 @@ func (l eventLog) await(e event, want bool) {
 	if !hasAPIServer() {
 		return
 	}
-	rig.Eventually(l.s.t, func() error {
+	harness.Eventually(l.s.t, func() error {
 		list, err := l.s.API.Client.EventsV1().Events(metav1.NamespaceAll).List(l.s.t.Context(), metav1.ListOptions{})
 		if err != nil {
 			return err

@@ -4,10 +4,10 @@ import (
 	"net/netip"
 	"testing"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 func testHostFirewall(t *testing.T) {
@@ -23,21 +23,21 @@ func testHostFirewall(t *testing.T) {
 	}
 
 	// IPVS takes packets in and sends them out, so only replies are forwarded.
-	masqueraded := when(nftables(), rig.Dropped, rig.Reaches(s.a1, s.b1))
+	masqueraded := when(nftables(), harness.Dropped, harness.Reaches(s.a1, s.b1))
 	for _, frontend := range objects.Frontends {
 		s.wantOutside("masqueraded connections are let through", cluster, frontend, masqueraded)
 	}
-	s.wantOutside("others are left to the policy", local, objects.NodePort, when(ipvs(), rig.Reaches(s.a1), rig.Dropped))
-	s.wantInside("others are left to the policy", local, when(ipvs(), rig.Reaches(s.a1), rig.Dropped))
-	s.want("so is traffic for no Service", s.client, rig.Dropped, tcpAt(s.a1.IP, objects.PodPort)...)
+	s.wantOutside("others are left to the policy", local, objects.NodePort, when(ipvs(), harness.Reaches(s.a1), harness.Dropped))
+	s.wantInside("others are left to the policy", local, when(ipvs(), harness.Reaches(s.a1), harness.Dropped))
+	s.want("so is traffic for no Service", s.client, harness.Dropped, tcpAt(s.a1.IP, objects.PodPort)...)
 
-	s.want("the proxy's health port is not opened", stranger, rig.Dropped, tcpAt(s.node.IP, proxy.HealthPort)...)
+	s.want("the proxy's health port is not opened", stranger, harness.Dropped, tcpAt(s.node.IP, proxy.HealthPort)...)
 	healthPort := uint16(local.Spec.HealthCheckNodePort)
 	if nftables() {
-		s.want("nor is a health-check node port", stranger, rig.Dropped, tcpAt(s.node.IP, healthPort)...)
+		s.want("nor is a health-check node port", stranger, harness.Dropped, tcpAt(s.node.IP, healthPort)...)
 	} else {
 		for _, ip := range s.node.IP {
-			rig.Eventually(t, func() error {
+			harness.Eventually(t, func() error {
 				_, err := stranger.GetOK(t.Context(), "http://"+netip.AddrPortFrom(ip, healthPort).String())
 				return err
 			})
@@ -53,8 +53,8 @@ func testInvalidPackets(t *testing.T) {
 			s := newStage(t)
 			s.run(s.node.Host, "sh", "-c", "echo "+liberal+" >/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal")
 			s.must(s.client.Route(s.remote.PodRange, s.remote.Host))
-			s.want("replies alone", s.client, when(iptables() && liberal == "0", rig.Dropped, rig.Reaches(s.b1)), tcpAt(s.b1.IP, objects.PodPort)...)
-			s.want("both directions", s.caller.Host, rig.Reaches(s.b1).Kept(), tcpAt(s.b1.IP, objects.PodPort)...)
+			s.want("replies alone", s.client, when(iptables() && liberal == "0", harness.Dropped, harness.Reaches(s.b1)), tcpAt(s.b1.IP, objects.PodPort)...)
+			s.want("both directions", s.caller.Host, harness.Reaches(s.b1).Kept(), tcpAt(s.b1.IP, objects.PodPort)...)
 			s.start(clusterCIDR)
 			s.verify()
 		})
@@ -63,8 +63,8 @@ func testInvalidPackets(t *testing.T) {
 
 // unallocated is the result for an address in the Service range that no Service
 // has. Only an API server publishes that range.
-func (s *stage) unallocated() rig.Want {
-	return when(nftables() && hasAPIServer(), rig.Dropped, s.untouched())
+func (s *stage) unallocated() harness.Want {
+	return when(nftables() && hasAPIServer(), harness.Dropped, s.untouched())
 }
 
 func testStrayTraffic(t *testing.T) {
@@ -76,16 +76,16 @@ func testStrayTraffic(t *testing.T) {
 
 	clusterIP := service.IP(objects.ClusterIP)
 	for _, from := range []*lab.Host{s.caller.Host, s.client} {
-		undefined := when(iptables(), s.untouched(), rig.Refused)
+		undefined := when(iptables(), s.untouched(), harness.Refused)
 		s.want("a port that the Service lacks", from, undefined, tcpAt(clusterIP, otherPort)...)
 		for _, ip := range clusterIP {
 			s.want("a protocol that it lacks", from, undefined, lab.UDP.To(ip, objects.ServicePort))
 		}
 		for _, frontend := range []objects.Frontend{objects.ExternalIP, objects.LoadBalancerIP} {
-			s.want("another port of its "+string(frontend), from, when(ipvs(), rig.Refused, s.untouched()), tcpAt(service.IP(frontend), otherPort)...)
+			s.want("another port of its "+string(frontend), from, when(ipvs(), harness.Refused, s.untouched()), tcpAt(service.IP(frontend), otherPort)...)
 		}
 		s.want("an unallocated ClusterIP", from, s.unallocated(), s.targets(s.service(), objects.ClusterIP)...)
-		s.want("the node's own port", from, rig.ReachesHost(s.node.Host).Kept(), tcpAt(s.node.IP, otherPort)...)
+		s.want("the node's own port", from, harness.ReachesHost(s.node.Host).Kept(), tcpAt(s.node.IP, otherPort)...)
 	}
 	s.start(clusterCIDR)
 	s.verify()

@@ -16,10 +16,10 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 // object is a JSON object, in which anyTime stands for a recent RFC 3339 time.
@@ -58,7 +58,7 @@ func newReply(ok bool, body object) reply {
 // wantReply waits until the client gets the reply.
 func (s *stage) wantReply(name, method string, address netip.AddrPort, path string, want reply) {
 	s.t.Helper()
-	rig.Eventually(s.t, func() error {
+	harness.Eventually(s.t, func() error {
 		response, err := s.client.Request(s.t.Context(), method, "http://"+address.String()+path)
 		if err != nil {
 			return fmt.Errorf("%s: %w", name, err)
@@ -81,8 +81,8 @@ func (s *stage) wantReply(name, method string, address netip.AddrPort, path stri
 // wantListening waits until the client's connections are accepted, or refused.
 func (s *stage) wantListening(address netip.AddrPort, want bool) {
 	s.t.Helper()
-	rig.Eventually(s.t, func() error {
-		conn, err := s.client.Connect(lab.Target{Protocol: lab.TCP, Address: address}, rig.Silence)
+	harness.Eventually(s.t, func() error {
+		conn, err := s.client.Connect(lab.Target{Protocol: lab.TCP, Address: address}, harness.Silence)
 		if err != nil {
 			return when(want, err, nil)
 		}
@@ -166,7 +166,7 @@ func testStuckProxy(t *testing.T) {
 	s.must(s.node.IPTables().Heal())
 	s.wantProxyHealth("once writes work", http.MethodGet, true, true)
 	s.wantServiceHealth("once writes work", service, 2, true)
-	s.wantInside("once writes work", service, rig.Reaches(s.a1, s.a2))
+	s.wantInside("once writes work", service, harness.Reaches(s.a1, s.a2))
 	s.verify()
 }
 
@@ -192,7 +192,7 @@ func testMetricsPort(t *testing.T) {
 	if response, err := s.node.Request(t.Context(), http.MethodGet, root+"/debug/pprof/"); err != nil || response.Status != http.StatusNotFound {
 		t.Errorf("profiles, which were not asked for: got %d, %v; want 404", response.Status, err)
 	}
-	s.want("from the network", s.client, rig.Refused, tcpAt(s.node.IP, proxy.MetricsPort)...)
+	s.want("from the network", s.client, harness.Refused, tcpAt(s.node.IP, proxy.MetricsPort)...)
 	s.verify()
 }
 
@@ -215,7 +215,7 @@ func testHealthCheckNodePort(t *testing.T) {
 		s.Apply(service.Backed(step.endpoints...)...)
 		s.wantServiceHealth(step.name, service, step.want, true)
 	}
-	s.wantOutside("a draining endpoint still serves", service, objects.LoadBalancerIP, rig.Reaches(s.a1))
+	s.wantOutside("a draining endpoint still serves", service, objects.LoadBalancerIP, harness.Reaches(s.a1))
 	s.verify()
 
 	address := s.node.Addr(uint16(service.Spec.HealthCheckNodePort))
@@ -236,7 +236,7 @@ func testTakenPorts(t *testing.T) {
 		release = append(release, squatter.Close)
 	}
 	events := s.watchEvents()
-	s.wantInside("traffic flows regardless", service, rig.Reaches(s.a1))
+	s.wantInside("traffic flows regardless", service, harness.Reaches(s.a1))
 	s.start(clusterCIDR)
 	s.verify()
 

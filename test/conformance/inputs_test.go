@@ -7,9 +7,9 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 )
 
 const proxyNameLabel = "service.kubernetes.io/service-proxy-name"
@@ -52,11 +52,11 @@ func serviceInputs(s *stage) {
 // sliceInputs gives each Service a plain slice with a1, and an edited one with b1.
 func sliceInputs(s *stage) {
 	type slice = discoveryv1.EndpointSlice
-	ignored, used := rig.Reaches(s.a1), rig.Reaches(s.a1, s.b1)
+	ignored, used := harness.Reaches(s.a1), harness.Reaches(s.a1, s.b1)
 	type sliceCase struct {
 		name string
 		edit func(*slice)
-		want rig.Want
+		want harness.Want
 	}
 	cases := []sliceCase{
 		{"plain", func(*slice) {}, used},
@@ -97,7 +97,7 @@ func sliceInputs(s *stage) {
 	unnamed := s.service()
 	unnamed.Spec.Ports[0].Name = ""
 	s.put(unnamed.BackedBy(s.a1)...)
-	s.wantInside("a port without a name", unnamed, rig.Reaches(s.a1))
+	s.wantInside("a port without a name", unnamed, harness.Reaches(s.a1))
 
 	// Each of the two pods listens only on its own slice's number.
 	onlyOther, err := s.remote.AddPod("only-other-port", otherPort)
@@ -109,15 +109,15 @@ func sliceInputs(s *stage) {
 		extra.Ports[0].Port = new(int32(otherPort))
 		s.put(extra)
 	}
-	s.wantInside("two slices with two numbers", renumbered, rig.Reaches(s.caller, onlyOther))
+	s.wantInside("two slices with two numbers", renumbered, harness.Reaches(s.caller, onlyOther))
 
 	twoPorts := s.service(tcpPort, objects.Port(lab.TCP, 81, otherPort))
 	s.put(twoPorts.BackedBy(s.b1)...)
 	for _, frontend := range objects.Frontends {
 		for _, ip := range s.node.IP {
 			targets := twoPorts.Targets(frontend, ip)
-			s.want("the first of two ports", s.client, rig.Reaches(s.b1).OnPort(objects.PodPort), targets[0])
-			s.want("the second of two ports", s.client, rig.Reaches(s.b1).OnPort(otherPort), targets[1])
+			s.want("the first of two ports", s.client, harness.Reaches(s.b1).OnPort(objects.PodPort), targets[0])
+			s.want("the second of two ports", s.client, harness.Reaches(s.b1).OnPort(otherPort), targets[1])
 		}
 	}
 }
@@ -128,16 +128,16 @@ func endpointInputs(s *stage) {
 	}
 	for name, c := range map[string]struct {
 		endpoints []objects.Endpoint
-		want      rig.Want
+		want      harness.Want
 	}{
 		"unset ready is true": {
-			[]objects.Endpoint{objects.Ready(s.a1), conditions(discoveryv1.EndpointConditions{})}, rig.Reaches(s.a1, s.b1),
+			[]objects.Endpoint{objects.Ready(s.a1), conditions(discoveryv1.EndpointConditions{})}, harness.Reaches(s.a1, s.b1),
 		},
 		"unset serving is true": {
-			[]objects.Endpoint{conditions(discoveryv1.EndpointConditions{Ready: new(false), Terminating: new(true)})}, rig.Reaches(s.b1),
+			[]objects.Endpoint{conditions(discoveryv1.EndpointConditions{Ready: new(false), Terminating: new(true)})}, harness.Reaches(s.b1),
 		},
 		"unset terminating is false": {
-			[]objects.Endpoint{conditions(discoveryv1.EndpointConditions{Ready: new(false), Serving: new(true)})}, rig.Refused,
+			[]objects.Endpoint{conditions(discoveryv1.EndpointConditions{Ready: new(false), Serving: new(true)})}, harness.Refused,
 		},
 	} {
 		service := s.service()
@@ -151,18 +151,18 @@ func endpointInputs(s *stage) {
 		objects.Endpoint{IP: s.a1.IP},
 		objects.Endpoint{IP: s.a2.IP, Node: s.remote.Name},
 	)...)
-	s.wantInside("only nodeName makes an endpoint local", local, rig.Reaches(s.b1))
+	s.wantInside("only nodeName makes an endpoint local", local, harness.Reaches(s.b1))
 
 	// A pod died here, and a live one elsewhere has its address.
 	reused := s.service()
 	s.put(reused.Backed(objects.Endpoint{IP: s.b1.IP, Node: s.node.Name}.With(false, false, true))...)
 	s.put(reused.Slices("extra", objects.Ready(s.b1))...)
-	s.wantInside("a live copy of a dead endpoint", reused, onPurpose(rig.Reaches(s.b1), rig.Refused))
+	s.wantInside("a live copy of a dead endpoint", reused, onPurpose(harness.Reaches(s.b1), harness.Refused))
 
 	hostNetwork := s.service()
 	s.must(s.remote.Serve(objects.PodPort))
 	s.put(hostNetwork.Backed(objects.Endpoint{IP: s.remote.IP, Node: s.remote.Name})...)
-	s.wantInside("an endpoint on a node's own address", hostNetwork, rig.ReachesHost(s.remote.Host).Kept())
+	s.wantInside("an endpoint on a node's own address", hostNetwork, harness.ReachesHost(s.remote.Host).Kept())
 }
 
 func familyInputs(s *stage) {
@@ -173,20 +173,20 @@ func familyInputs(s *stage) {
 		for _, family := range lab.Families {
 			served := len(families) == 2 || family == families[0]
 			name, ip := fmt.Sprint("families ", families), s.node.IP[family]
-			s.want(name, s.client, when(served, rig.Reaches(s.b1), rig.Refused), service.Targets(objects.NodePort, ip)...)
+			s.want(name, s.client, when(served, harness.Reaches(s.b1), harness.Refused), service.Targets(objects.NodePort, ip)...)
 			for _, frontend := range []objects.Frontend{objects.ExternalIP, objects.LoadBalancerIP} {
-				s.want(name, s.client, when(served, rig.Reaches(s.b1), s.untouched()), service.Targets(frontend, ip)...)
+				s.want(name, s.client, when(served, harness.Reaches(s.b1), s.untouched()), service.Targets(frontend, ip)...)
 			}
 			if served {
-				s.want(name, s.caller.Host, rig.Reaches(s.b1), service.Target(family))
+				s.want(name, s.caller.Host, harness.Reaches(s.b1), service.Target(family))
 			}
 		}
 	}
 
 	halfBacked := s.service()
 	s.put(halfBacked, halfBacked.Slice("main", lab.IPv6, objects.Ready(s.b1)))
-	s.want("a family without endpoints", s.caller.Host, rig.Refused, halfBacked.Target(lab.IPv4))
-	s.want("a family with endpoints", s.caller.Host, rig.Reaches(s.b1), halfBacked.Target(lab.IPv6))
+	s.want("a family without endpoints", s.caller.Host, harness.Refused, halfBacked.Target(lab.IPv4))
+	s.want("a family with endpoints", s.caller.Host, harness.Reaches(s.b1), halfBacked.Target(lab.IPv6))
 
 	for name, format := range map[string]string{"leading zeros": "%03d.%03d.%03d.%03d", "IPv4 mapped into IPv6": "::ffff:%d.%d.%d.%d"} {
 		service := s.service()
@@ -197,7 +197,7 @@ func familyInputs(s *stage) {
 			service.Spec.ExternalIPs = append([]string{"", "nonsense"}, service.Spec.ExternalIPs...)
 		}
 		s.put(service.BackedBy(s.b1)...)
-		s.wantOutside("an external IP with "+name, service, objects.ExternalIP, rig.Reaches(s.b1))
+		s.wantOutside("an external IP with "+name, service, objects.ExternalIP, harness.Reaches(s.b1))
 	}
 }
 
@@ -205,11 +205,11 @@ func loadBalancerInputs(s *stage) {
 	type ingress = corev1.LoadBalancerIngress
 	for name, c := range map[string]struct {
 		edit func(*ingress)
-		want rig.Want
+		want harness.Want
 	}{
-		"ipMode VIP":        {func(i *ingress) { i.IPMode = new(corev1.LoadBalancerIPModeVIP) }, rig.Reaches(s.b1)},
+		"ipMode VIP":        {func(i *ingress) { i.IPMode = new(corev1.LoadBalancerIPModeVIP) }, harness.Reaches(s.b1)},
 		"ipMode Proxy":      {func(i *ingress) { i.IPMode = new(corev1.LoadBalancerIPModeProxy) }, s.untouched()},
-		"an IP and a name":  {func(i *ingress) { i.Hostname = "lb.example.com" }, rig.Reaches(s.b1)},
+		"an IP and a name":  {func(i *ingress) { i.Hostname = "lb.example.com" }, harness.Reaches(s.b1)},
 		"a name without IP": {func(i *ingress) { *i = ingress{Hostname: "lb.example.com"} }, s.untouched()},
 	} {
 		service := s.service()
@@ -218,15 +218,15 @@ func loadBalancerInputs(s *stage) {
 		}
 		s.put(service.BackedBy(s.b1)...)
 		s.want("ingress with "+name, s.caller.Host, c.want, s.targets(service, objects.LoadBalancerIP)...)
-		s.wantOutside("ingress with "+name, service, objects.NodePort, rig.Reaches(s.b1))
+		s.wantOutside("ingress with "+name, service, objects.NodePort, harness.Reaches(s.b1))
 	}
 
 	portless := s.service()
 	portless.Spec.AllocateLoadBalancerNodePorts, portless.Spec.Ports[0].NodePort = new(false), 0
 	s.put(portless.BackedBy(s.b1)...)
-	s.wantOutside("a load balancer without NodePorts", portless, objects.LoadBalancerIP, rig.Reaches(s.b1))
+	s.wantOutside("a load balancer without NodePorts", portless, objects.LoadBalancerIP, harness.Reaches(s.b1))
 
 	plain := objects.NewService("cluster-ip-type").External().ExternalLocal()
 	s.put(plain.BackedBy(s.a1, s.b1)...)
-	s.wantOutside("the external policy of a ClusterIP Service", plain, objects.ExternalIP, rig.Reaches(s.a1).Kept())
+	s.wantOutside("the external policy of a ClusterIP Service", plain, objects.ExternalIP, harness.Reaches(s.a1).Kept())
 }

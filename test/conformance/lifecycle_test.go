@@ -5,20 +5,20 @@ import (
 	"testing"
 	"time"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 )
 
 func testLifecycle(t *testing.T) {
 	s := newStage(t)
 	s.start(clusterCIDR)
 	service := s.service()
-	wantExternally := func(name string, want rig.Want) {
+	wantExternally := func(name string, want harness.Want) {
 		s.wantOutside(name, service, objects.ExternalIP, want)
 		s.wantOutside(name, service, objects.LoadBalancerIP, want)
 	}
-	step := func(name string, want rig.Want) {
+	step := func(name string, want harness.Want) {
 		t.Helper()
 		s.sync()
 		s.wantInside(name, service, want)
@@ -30,7 +30,7 @@ func testLifecycle(t *testing.T) {
 		t.Helper()
 		s.sync()
 		s.wantInside(name, service, s.unallocated())
-		s.wantOutside(name, service, objects.NodePort, rig.Refused)
+		s.wantOutside(name, service, objects.NodePort, harness.Refused)
 		wantExternally(name, s.untouched())
 		s.verify()
 	}
@@ -38,7 +38,7 @@ func testLifecycle(t *testing.T) {
 	s.put(service.Slices("main", objects.Ready(s.a1))...)
 	stepGone("slices before their Service")
 	s.put(service)
-	step("created", rig.Reaches(s.a1))
+	step("created", harness.Reaches(s.a1))
 
 	var lasting []*lab.Conn
 	for _, target := range s.targets(service, objects.ClusterIP) {
@@ -48,7 +48,7 @@ func testLifecycle(t *testing.T) {
 		lasting = append(lasting, conn)
 	}
 	s.put(service.BackedBy(s.a2, s.b1, s.b2)...)
-	step("endpoints replaced", rig.Reaches(s.a2, s.b1, s.b2))
+	step("endpoints replaced", harness.Reaches(s.a2, s.b1, s.b2))
 	for _, conn := range lasting {
 		if got := conn.Ask(answerPatience); got.Server != s.a1.Name {
 			t.Errorf("an open connection to the removed endpoint: %s", got)
@@ -56,21 +56,21 @@ func testLifecycle(t *testing.T) {
 	}
 
 	s.put(service.BackedBy(s.b2)...)
-	step("endpoints removed", rig.Reaches(s.b2))
+	step("endpoints removed", harness.Reaches(s.b2))
 	s.Delete(service.Slices("main")...)
-	step("slices deleted", rig.Refused)
+	step("slices deleted", harness.Refused)
 
 	oldPort := s.targets(service, objects.NodePort)
 	service.Spec.Ports[0] = objects.Port(lab.TCP, otherPort, otherPort)
 	s.put(service.LoadBalancer().BackedBy(s.b1)...)
-	s.want("the old NodePort", s.client, rig.Refused, oldPort...)
-	step("port changed", rig.Reaches(s.b1).OnPort(otherPort))
+	s.want("the old NodePort", s.client, harness.Refused, oldPort...)
+	step("port changed", harness.Reaches(s.b1).OnPort(otherPort))
 
 	s.put(service.Label(proxyNameLabel, "other"))
 	stepGone("given to another proxy")
 	service.Labels = nil
 	s.put(service)
-	step("taken back", rig.Reaches(s.b1))
+	step("taken back", harness.Reaches(s.b1))
 	s.Delete(service)
 	stepGone("deleted")
 }
@@ -84,7 +84,7 @@ func testRestartWithoutSource(t *testing.T) {
 	traffic := s.caller.StartTraffic(service.Target(lab.IPv4), 10*time.Millisecond)
 
 	var source *lab.Host
-	if options.Proxy == rig.Switchyard {
+	if options.Proxy == harness.Switchyard {
 		source = s.ControlPlanes[0].Host
 	} else {
 		source = s.API.Host
@@ -94,7 +94,7 @@ func testRestartWithoutSource(t *testing.T) {
 	s.must(err)
 	s.must(s.proxy.Restart())
 	enough := traffic.Tally().Sent + 100
-	rig.Eventually(t, func() error {
+	harness.Eventually(t, func() error {
 		if tally := traffic.Tally(); tally.Sent < enough {
 			return fmt.Errorf("the traffic has stalled: %s", tally)
 		}

@@ -6,17 +6,17 @@ import (
 	"strconv"
 	"testing"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab/netns"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab/netns"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
-var options = rig.Flags()
+var options = harness.Flags()
 
 func TestMain(m *testing.M) {
 	// Groups mostly wait, so more can run at once than there are processors.
 	if runtime.NumCPU() > 1 {
-		_ = flag.Set("test.parallel", strconv.Itoa(rig.MaxShared))
+		_ = flag.Set("test.parallel", strconv.Itoa(harness.MaxShared))
 	}
 	netns.Main(m)
 }
@@ -61,7 +61,7 @@ var groups = []struct {
 var needs = map[string]func() bool{
 	"StuckProxy":          iptables, // only there can the lab block writes
 	"ClaimOnTheAPIServer": hasAPIServer,
-	"ClaimOnAReplica":     func() bool { return options.Proxy == rig.Switchyard },
+	"ClaimOnAReplica":     func() bool { return options.Proxy == harness.Switchyard },
 	// IPVS remembers a client for as long as any closed connection of its lingers.
 	"AffinityTimeout": func() bool { return !ipvs() },
 }
@@ -77,11 +77,11 @@ func TestConformance(t *testing.T) {
 func iptables() bool     { return options.Mode.ProxyMode() == "iptables" }
 func nftables() bool     { return options.Mode == proxy.NFTables }
 func ipvs() bool         { return options.Mode == proxy.IPVS }
-func hasAPIServer() bool { return options.Source == rig.APIServer }
+func hasAPIServer() bool { return options.Source == harness.APIServer }
 
 // onPurpose marks a deliberate difference, and gives each proxy its own result.
 func onPurpose[T any](switchyard, kubeProxy T) T {
-	return when(options.Proxy == rig.Switchyard, switchyard, kubeProxy)
+	return when(options.Proxy == harness.Switchyard, switchyard, kubeProxy)
 }
 
 func when[T any](condition bool, then, otherwise T) T {

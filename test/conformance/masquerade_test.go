@@ -4,9 +4,9 @@ import (
 	"fmt"
 	"testing"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 )
 
 const defaultMasqueradeMark = 1 << 14
@@ -39,11 +39,11 @@ func playMasqueradeBit(t *testing.T, ours, foreign uint32, flags ...string) {
 		}
 		return targets
 	}
-	direct, masqueraded := tcpAt(s.b1.IP, otherPort), rig.Reaches(s.b1).MasqueradedBy(s.node)
-	s.want("another bit means nothing", s.node.Host, rig.Reaches(s.b1).Kept(), marked(foreign, direct)...)
+	direct, masqueraded := tcpAt(s.b1.IP, otherPort), harness.Reaches(s.b1).MasqueradedBy(s.node)
+	s.want("another bit means nothing", s.node.Host, harness.Reaches(s.b1).Kept(), marked(foreign, direct)...)
 	s.want("anyone may set the bit, and only it is cleared", s.node.Host, masqueraded, marked(ours|foreign, direct)...)
 	s.want("a Service leaves other bits alone", s.node.Host, masqueraded, marked(foreign, s.targets(service, objects.NodePort))...)
-	s.want("the witness sees a wrong mark", s.node.Host, rig.Dropped, marked(0, direct)...)
+	s.want("the witness sees a wrong mark", s.node.Host, harness.Dropped, marked(0, direct)...)
 	s.start(flags...)
 	s.verify()
 

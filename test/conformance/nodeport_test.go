@@ -4,9 +4,9 @@ import (
 	"net/netip"
 	"testing"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 )
 
 var loopback = lab.Addrs{netip.MustParseAddr("127.0.0.1"), netip.IPv6Loopback()}
@@ -37,7 +37,7 @@ func testNodePortAddresses(t *testing.T) {
 			spare := s.spareAddress(s.node.Host)
 			service := s.service().ExternalLocal()
 			s.put(service.BackedBy(s.a1)...)
-			answer := func(served bool) rig.Want { return when(served, rig.Reaches(s.a1), rig.Refused) }
+			answer := func(served bool) harness.Want { return when(served, harness.Reaches(s.a1), harness.Refused) }
 			for _, family := range lab.Families {
 				for _, from := range []*lab.Host{s.client, s.node.Host} {
 					s.want("the node's IP", from, answer(c.primary[family]), service.Targets(objects.NodePort, s.node.IP[family])...)
@@ -45,7 +45,7 @@ func testNodePortAddresses(t *testing.T) {
 				}
 				s.want("localhost", s.node.Host, answer(c.localhost && iptables() && family == lab.IPv4), service.Targets(objects.NodePort, loopback[family])...)
 			}
-			s.want("another host's port of that number", s.caller.Host, rig.Refused, tcpAt(s.remote.IP, uint16(service.Spec.Ports[0].NodePort))...)
+			s.want("another host's port of that number", s.caller.Host, harness.Refused, tcpAt(s.remote.IP, uint16(service.Spec.Ports[0].NodePort))...)
 			s.start(c.flag(spare.Alone()))
 			s.verify()
 
@@ -63,7 +63,7 @@ func testNodePortAddresses(t *testing.T) {
 			s.put(service.BackedBy(s.a1)...)
 			s.start(flag + s.Lab.Fabric.String())
 			for _, ip := range s.spareAddress(s.node.Host) {
-				s.want("a new address", s.client, rig.Reaches(s.a1), service.Targets(objects.NodePort, ip)...)
+				s.want("a new address", s.client, harness.Reaches(s.a1), service.Targets(objects.NodePort, ip)...)
 			}
 			s.sync()
 			s.verify()
@@ -82,9 +82,9 @@ func testLoopbackGuard(t *testing.T) {
 	// Without a loopback address of its own, the client sends those to the node.
 	s.run(s.client, "sh", "-ec", "ip address del 127.0.0.1/8 dev lo; echo 1 >/proc/sys/net/ipv4/conf/all/route_localnet")
 
-	s.want("the node's own processes", s.node.Host, rig.ReachesHost(s.node.Host), daemon)
-	s.want("a neighbour", s.client, rig.Dropped, daemon)
-	s.want("a neighbour's packets do arrive", s.client, when(iptables(), rig.Reaches(s.a1), rig.Dropped), service.Targets(objects.NodePort, loopback[lab.IPv4])...)
+	s.want("the node's own processes", s.node.Host, harness.ReachesHost(s.node.Host), daemon)
+	s.want("a neighbour", s.client, harness.Dropped, daemon)
+	s.want("a neighbour's packets do arrive", s.client, when(iptables(), harness.Reaches(s.a1), harness.Dropped), service.Targets(objects.NodePort, loopback[lab.IPv4])...)
 	s.start(clusterCIDR)
 	s.verify()
 }

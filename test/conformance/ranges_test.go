@@ -6,16 +6,16 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 )
 
 func testSourceRanges(t *testing.T) {
 	s := newStage(t)
 	friend := s.spareAddress(s.client)
 	friends := friend.Alone().Strings()
-	admitted := rig.Reaches(s.a1)
+	admitted := harness.Reaches(s.a1)
 	guarded := func(ranges ...string) (*objects.Service, []lab.Target) {
 		service := s.service().LoadBalancer(ranges...)
 		s.put(service.BackedBy(s.a1)...)
@@ -23,13 +23,13 @@ func testSourceRanges(t *testing.T) {
 	}
 	wantOnlyFriend := func(name string, targets []lab.Target) {
 		s.want(name, s.client, admitted, dialledFrom(friend, targets)...)
-		s.want(name, s.client, rig.Dropped, targets...)
+		s.want(name, s.client, harness.Dropped, targets...)
 	}
 
 	changing, changingTargets := guarded(friends...)
 	wantOnlyFriend("one address", changingTargets)
-	s.want("pods are not exempt", s.caller.Host, rig.Dropped, changingTargets...)
-	s.want("the node is not exempt", s.node.Host, rig.Dropped, changingTargets...)
+	s.want("pods are not exempt", s.caller.Host, harness.Dropped, changingTargets...)
+	s.want("the node is not exempt", s.node.Host, harness.Dropped, changingTargets...)
 	for _, frontend := range []objects.Frontend{objects.ClusterIP, objects.NodePort, objects.ExternalIP} {
 		s.wantOutside("other frontends stay open", changing, frontend, admitted)
 	}
@@ -42,7 +42,7 @@ func testSourceRanges(t *testing.T) {
 
 	_, targets = guarded(s.caller.IP[lab.IPv4].String()+"/24", s.caller.IP[lab.IPv6].String()+"/64")
 	s.want("host bits are masked off", s.a2.Host, admitted, targets...)
-	s.want("host bits are masked off", s.client, rig.Dropped, targets...)
+	s.want("host bits are masked off", s.client, harness.Dropped, targets...)
 
 	halfOpen, targets := guarded(friends[lab.IPv4])
 	wantOnlyFriend("the family with a range", targets[:1])
@@ -66,20 +66,20 @@ func testSourceRanges(t *testing.T) {
 		service, targets := guarded(ranges...)
 		held := service.IP(objects.LoadBalancerIP)
 		s.must(s.node.Hold(held.Alone()))
-		s.want("a node "+name+" the ranges", s.node.Host, when(name == "in", admitted, rig.Dropped), dialledFrom(held, targets)...)
+		s.want("a node "+name+" the ranges", s.node.Host, when(name == "in", admitted, harness.Dropped), dialledFrom(held, targets)...)
 	}
 
 	empty := s.service().LoadBalancer(friends...)
 	s.put(empty.Backed()...)
 	targets = s.targets(empty, objects.LoadBalancerIP)
-	s.want("no endpoints", s.client, rig.Refused, dialledFrom(friend, targets)...)
-	s.want("no endpoints", s.client, when(iptables(), rig.Refused, rig.Dropped), targets...)
+	s.want("no endpoints", s.client, harness.Refused, dialledFrom(friend, targets)...)
+	s.want("no endpoints", s.client, when(iptables(), harness.Refused, harness.Dropped), targets...)
 
 	if !hasAPIServer() { // which would not accept these
 		_, targets = guarded(slices.Concat([]string{"nonsense", ""}, friends)...)
 		wantOnlyFriend("an invalid entry is skipped", targets)
 		_, targets = guarded("nonsense")
-		s.want("no valid entry", s.client, onPurpose(rig.Dropped, admitted), targets...)
+		s.want("no valid entry", s.client, onPurpose(harness.Dropped, admitted), targets...)
 	}
 	events := s.watchEvents()
 	s.start(clusterCIDR)
@@ -89,7 +89,7 @@ func testSourceRanges(t *testing.T) {
 	s.put(changing.LoadBalancer(s.client.IP.Alone().Strings()...))
 	s.sync()
 	s.want("newly admitted", s.client, admitted, changingTargets...)
-	s.want("no longer admitted", s.client, rig.Dropped, dialledFrom(friend, changingTargets)...)
+	s.want("no longer admitted", s.client, harness.Dropped, dialledFrom(friend, changingTargets)...)
 	s.verify()
 
 	s.put(changing.LoadBalancer())

@@ -8,8 +8,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 )
 
 func TestSCTP(t *testing.T) {

@@ -5,9 +5,9 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 )
 
 type (
@@ -34,10 +34,10 @@ func (s *stage) offer(all endpoints) *objects.Service {
 }
 
 func (s *stage) wantSelection(service *objects.Service, c selection) {
-	s.wantInside(c.name, service, rig.Reaches(c.cluster...))
-	local := rig.Reaches(c.local...)
+	s.wantInside(c.name, service, harness.Reaches(c.cluster...))
+	local := harness.Reaches(c.local...)
 	if len(c.local) == 0 && len(c.cluster) > 0 {
-		local = when(ipvs(), rig.Reaches(c.cluster...), rig.Dropped)
+		local = when(ipvs(), harness.Reaches(c.cluster...), harness.Dropped)
 	}
 	s.wantOutside(c.name+", local policy", service, objects.LoadBalancerIP, local)
 }
@@ -89,10 +89,10 @@ func testHints(t *testing.T) {
 	unhinted := s.offer(endpoints{ready(a1), ready(b1)})
 	unhinted.Annotations = map[string]string{corev1.AnnotationTopologyMode: "Auto"}
 	unhinted.Spec.TrafficDistribution = new(corev1.ServiceTrafficDistributionPreferSameNode)
-	s.wantInside("a wish for hints is not a hint", unhinted, rig.Reaches(a1, b1))
+	s.wantInside("a wish for hints is not a hint", unhinted, harness.Reaches(a1, b1))
 
 	moving := s.offer(endpoints{zoned(a1, north), zoned(b1, east), zoned(b2, west)})
-	s.wantInside("the first zone", moving, rig.Reaches(b1))
+	s.wantInside("the first zone", moving, harness.Reaches(b1))
 	s.start(clusterCIDR)
 	s.verify()
 
@@ -101,7 +101,7 @@ func testHints(t *testing.T) {
 		want pods
 	}{{west, pods{b2}}, {"", pods{a1, b1, b2}}, {north, pods{a1}}} {
 		s.Apply(objects.Node(s.node, move.zone))
-		s.wantInside("the node moved to zone "+move.zone, moving, rig.Reaches(move.want...))
+		s.wantInside("the node moved to zone "+move.zone, moving, harness.Reaches(move.want...))
 		s.verify()
 	}
 }
@@ -110,7 +110,7 @@ func testBalancing(t *testing.T) {
 	s := newStage(t)
 	// Copies of an endpoint give it no more weight.
 	service := s.offer(endpoints{ready(s.a1), ready(s.a1), ready(s.a2), ready(s.b1), ready(s.b2), ready(s.a1)})
-	s.wantInside("four endpoints", service, rig.Reaches(s.a1, s.a2, s.b1, s.b2))
+	s.wantInside("four endpoints", service, harness.Reaches(s.a1, s.a2, s.b1, s.b2))
 	s.start(clusterCIDR)
 	s.verify()
 

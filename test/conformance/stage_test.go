@@ -8,9 +8,9 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 )
 
 // answerPatience is how long a single probe that should be answered may take.
@@ -31,7 +31,7 @@ var (
 //	           /    \
 //	caller, a1, a2   remote -- b1, b2
 type stage struct {
-	*rig.Cluster
+	*harness.Cluster
 	t *testing.T
 
 	node, remote           *lab.Node
@@ -41,15 +41,15 @@ type stage struct {
 
 	services int
 	objects  []objects.Object // to be applied by the next sync
-	checks   []rig.Check      // to be made by the next verify
+	checks   []harness.Check  // to be made by the next verify
 }
 
 // newStage also lets the test run beside others.
-func newStage(t *testing.T) *stage { return newStageWith(t, (*rig.Cluster).AddNode) }
+func newStage(t *testing.T) *stage { return newStageWith(t, (*harness.Cluster).AddNode) }
 
-func newStageWith(t *testing.T, addNode func(*rig.Cluster, string) *lab.Node) *stage {
+func newStageWith(t *testing.T, addNode func(*harness.Cluster, string) *lab.Node) *stage {
 	t.Parallel()
-	s := &stage{Cluster: rig.Shared(t, *options), t: t}
+	s := &stage{Cluster: harness.Shared(t, *options), t: t}
 	s.node, s.remote = addNode(s.Cluster, "node-a"), s.AddNode("node-b")
 	s.caller, s.a1, s.a2 = s.AddPod(s.node, "caller"), s.AddPod(s.node, "a1", otherPort), s.AddPod(s.node, "a2", otherPort)
 	s.b1, s.b2 = s.AddPod(s.remote, "b1", otherPort), s.AddPod(s.remote, "b2", otherPort)
@@ -67,7 +67,7 @@ func (s *stage) returnThroughNode(clients lab.Prefixes) {
 
 func (s *stage) must(err error) {
 	s.t.Helper()
-	rig.Must(s.t, err)
+	harness.Must(s.t, err)
 }
 
 // start runs the proxy, and syncs.
@@ -106,19 +106,19 @@ func (s *stage) targets(service *objects.Service, frontend objects.Frontend) []l
 }
 
 // want queues a check of each target.
-func (s *stage) want(name string, from *lab.Host, want rig.Want, targets ...lab.Target) {
+func (s *stage) want(name string, from *lab.Host, want harness.Want, targets ...lab.Target) {
 	for _, target := range targets {
-		s.checks = append(s.checks, rig.Check{Name: name, From: from, To: target, Want: want})
+		s.checks = append(s.checks, harness.Check{Name: name, From: from, To: target, Want: want})
 	}
 }
 
 // wantInside queues checks of the ClusterIP from a pod.
-func (s *stage) wantInside(name string, service *objects.Service, want rig.Want) {
+func (s *stage) wantInside(name string, service *objects.Service, want harness.Want) {
 	s.want(name, s.caller.Host, want, s.targets(service, objects.ClusterIP)...)
 }
 
 // wantOutside queues checks of a frontend from the client.
-func (s *stage) wantOutside(name string, service *objects.Service, frontend objects.Frontend, want rig.Want) {
+func (s *stage) wantOutside(name string, service *objects.Service, frontend objects.Frontend, want harness.Want) {
 	s.want(name, s.client, want, s.targets(service, frontend)...)
 }
 
@@ -135,7 +135,7 @@ func (s *stage) verify() {
 }
 
 // untouched is the result of a packet that the proxy left to normal routing.
-func (s *stage) untouched() rig.Want { return rig.ReachesHost(s.upstream).Kept() }
+func (s *stage) untouched() harness.Want { return harness.ReachesHost(s.upstream).Kept() }
 
 // spareAddress gives the host one more address of each family.
 func (s *stage) spareAddress(host *lab.Host) lab.Addrs {

@@ -6,9 +6,9 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 )
 
 // cell is where a connection goes, and whether its source is rewritten.
@@ -114,8 +114,8 @@ func testDetectors(t *testing.T) {
 		s := newStage(t)
 		service := s.service()
 		s.put(service.BackedBy(s.a1)...)
-		s.want("with a range", s.client, rig.Reaches(s.a1).MasqueradedBy(s.node), service.Target(lab.IPv4))
-		s.want("without one", s.client, rig.Reaches(s.a1).Kept(), service.Target(lab.IPv6))
+		s.want("with a range", s.client, harness.Reaches(s.a1).MasqueradedBy(s.node), service.Target(lab.IPv4))
+		s.want("without one", s.client, harness.Reaches(s.a1).Kept(), service.Target(lab.IPv6))
 		s.start("--cluster-cidr=" + lab.PodRange[lab.IPv4].String())
 		s.verify()
 	})
@@ -126,7 +126,7 @@ func testMasqueradeAll(t *testing.T) {
 }
 
 func (r tableRun) play(t *testing.T) {
-	s := newStageWith(t, when(r.bridged, (*rig.Cluster).AddBridgedNode, (*rig.Cluster).AddNode))
+	s := newStageWith(t, when(r.bridged, (*harness.Cluster).AddBridgedNode, (*harness.Cluster).AddNode))
 	if r.prepare != nil {
 		r.prepare(s)
 	}
@@ -164,7 +164,7 @@ func (r tableRun) play(t *testing.T) {
 
 		hairpin := r.service(s, p, s.caller)
 		for _, frontend := range objects.Frontends {
-			s.want(fmt.Sprintf("hairpin, %s, %+v", frontend, p), s.caller.Host, rig.Reaches(s.caller).MasqueradedBy(s.node), s.targets(hairpin, frontend)...)
+			s.want(fmt.Sprintf("hairpin, %s, %+v", frontend, p), s.caller.Host, harness.Reaches(s.caller).MasqueradedBy(s.node), s.targets(hairpin, frontend)...)
 		}
 	}
 	s.start(r.flags...)
@@ -196,7 +196,7 @@ func (r tableRun) service(s *stage, p policies, backends ...*lab.Pod) *objects.S
 }
 
 // want looks up the cell, and applies it to the endpoints that there are.
-func (r tableRun) want(s *stage, row row, origin origin, frontend objects.Frontend, target lab.Target, backends endpointSets) rig.Want {
+func (r tableRun) want(s *stage, row row, origin origin, frontend objects.Frontend, target lab.Target, backends endpointSets) harness.Want {
 	cell := packetTable(!r.noDetector)[row][origin]
 	if r.masqueradeAll && !row.external {
 		cell.masqueraded = true
@@ -210,25 +210,25 @@ func (r tableRun) want(s *stage, row row, origin origin, frontend objects.Fronte
 	case len(backends.all) == 0 && iptables() && selfToVirtualIP:
 		return s.untouched() // iptables rejects these only on their way in or through
 	case len(backends.all) == 0:
-		return rig.Refused
+		return harness.Refused
 	case len(pods) > 0:
 	case !ipvs():
-		return rig.Dropped
+		return harness.Dropped
 	// With no local endpoint, IPVS falls back to the others.
 	case !row.external:
 		pods = onPurpose(nil, backends.all)
 	case sourceIsVirtualIP: // to which no remote pod can reply
-		return onPurpose(rig.Reaches(backends.all...).MasqueradedBy(s.node), rig.Dropped)
+		return onPurpose(harness.Reaches(backends.all...).MasqueradedBy(s.node), harness.Dropped)
 	default:
 		pods = backends.all
 	}
 
 	switch {
 	case cell.masqueraded:
-		return rig.Reaches(pods...).MasqueradedBy(s.node)
+		return harness.Reaches(pods...).MasqueradedBy(s.node)
 	case sourceIsVirtualIP:
-		return rig.Reaches(pods...).SeenAs(target.Address.Addr())
+		return harness.Reaches(pods...).SeenAs(target.Address.Addr())
 	default:
-		return rig.Reaches(pods...).Kept()
+		return harness.Reaches(pods...).Kept()
 	}
 }

@@ -7,9 +7,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 )
 
 // flow is one UDP socket that sends without pause, so its conntrack entry never expires.
@@ -46,7 +46,7 @@ func (s *stage) wantFlows(name string, flows []flow, want answer) {
 	for _, f := range flows {
 		before = append(before, f.Tally().Sent)
 	}
-	rig.Eventually(s.t, func() error {
+	harness.Eventually(s.t, func() error {
 		var errs []error
 		for i, f := range flows {
 			tally := f.Tally()

@@ -14,7 +14,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"github.com/google/go-cmp/cmp/cmpopts"
 
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
 )
 
 var screenshots = flag.String("screenshots", "", "a folder to save pictures of the page in")
@@ -65,7 +65,7 @@ func (b browser) do(steps ...chromedp.Action[chromedp.Void]) {
 	b.t.Helper()
 	ctx, cancel := context.WithTimeout(b.ctx, patience)
 	defer cancel()
-	rig.Must(b.t, chromedp.Do(ctx, steps...))
+	harness.Must(b.t, chromedp.Do(ctx, steps...))
 }
 
 // open loads the page afresh, even if only the fragment differs.
@@ -87,7 +87,7 @@ func (b browser) press(keys string) {
 func evaluate[T any](b browser, script string) T {
 	b.t.Helper()
 	value, err := chromedp.Run(b.ctx, chromedp.Evaluate[T](script))
-	rig.Must(b.t, err)
+	harness.Must(b.t, err)
 	return value
 }
 
@@ -130,7 +130,7 @@ func (b browser) prefer(scheme string) {
 	_, err := chromedp.Call(b.ctx, emulation.SetEmulatedMedia, emulation.SetEmulatedMediaParams{
 		Features: []*emulation.MediaFeature{{Name: "prefers-color-scheme", Value: scheme}},
 	})
-	rig.Must(b.t, err)
+	harness.Must(b.t, err)
 }
 
 func (b browser) photograph(name string) {
@@ -139,6 +139,6 @@ func (b browser) photograph(name string) {
 		return
 	}
 	picture, err := chromedp.Run(b.ctx, chromedp.CaptureScreenshot())
-	rig.Must(b.t, err)
-	rig.Must(b.t, os.WriteFile(filepath.Join(*screenshots, name+".png"), picture, 0o644))
+	harness.Must(b.t, err)
+	harness.Must(b.t, os.WriteFile(filepath.Join(*screenshots, name+".png"), picture, 0o644))
 }

@@ -15,11 +15,11 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/netns"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/simulated"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/netns"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/simulated"
 )
 
 func TestMain(m *testing.M) { netns.Main(m) }
@@ -33,7 +33,7 @@ func eventually(t testing.TB, try func() error) {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	defer cancel()
-	rig.Must(t, lab.Poll(ctx, func() error {
+	harness.Must(t, lab.Poll(ctx, func() error {
 		err := try()
 		if err != nil {
 			time.Sleep(200 * time.Millisecond) // a try can cost a census
@@ -58,11 +58,11 @@ func newReplica() *replica {
 func (r *replica) start(t testing.TB, flags ...string) {
 	t.Helper()
 	program, err := lab.FindSwitchyardProgram("switchyard-controlplane")
-	rig.Must(t, err)
+	harness.Must(t, err)
 	var log strings.Builder
 	cmd := exec.Command(program, append(flags, "--listen="+r.address, "--http-listen="+strings.TrimPrefix(r.url, "http://"))...)
 	cmd.Stderr = &log
-	rig.Must(t, cmd.Start())
+	harness.Must(t, cmd.Start())
 	r.process = cmd.Process
 	t.Cleanup(func() {
 		_ = cmd.Process.Kill() // the test may have done so
@@ -102,7 +102,7 @@ func endpoints(first, count int) (list []objects.Endpoint) {
 func newCluster(t testing.TB, nodes int, more ...objects.Object) *cluster {
 	t.Helper()
 	store, err := objects.NewManifests(filepath.Join(t.TempDir(), "manifests"))
-	rig.Must(t, err)
+	harness.Must(t, err)
 	c := &cluster{
 		t: t, store: store, replicas: [2]*replica{newReplica(), newReplica()},
 		agents: map[string]*simulated.Agent{}, checkout: objects.NewService("checkout").Families(lab.IPv4).NodePort(),
@@ -114,7 +114,7 @@ func newCluster(t testing.TB, nodes int, more ...objects.Object) *cluster {
 			ObjectMeta: metav1.ObjectMeta{Name: nodeName(n), Labels: map[string]string{corev1.LabelTopologyZone: zones[n%len(zones)]}},
 		})
 	}
-	rig.Must(t, store.Apply(t.Context(), append(all, more...)...))
+	harness.Must(t, store.Apply(t.Context(), append(all, more...)...))
 	c.change()
 	for i := range c.replicas {
 		c.startReplica(i)
@@ -137,7 +137,7 @@ func (c *cluster) change() {
 	c.changes++
 	list := endpoints(c.changes, 4)
 	list[3] = list[3].With(false, false, false)
-	rig.Must(c.t, c.store.Apply(c.t.Context(), c.checkout.Backed(list...)...))
+	harness.Must(c.t, c.store.Apply(c.t.Context(), c.checkout.Backed(list...)...))
 }
 
 // startAgents starts those of the first nodes. Each knows only one replica: the
@@ -157,7 +157,7 @@ func (c *cluster) startAgents(count int) {
 			c.agents[agent.Node()], fleet = agent, append(fleet, agent)
 		}
 		c.t.Cleanup(fleet.Stop)
-		rig.Must(c.t, fleet.Await(ctx, simulated.Served))
+		harness.Must(c.t, fleet.Await(ctx, simulated.Served))
 	}
 }
 

@@ -11,9 +11,9 @@ import (
 	"github.com/chromedp/chromedp"
 	"github.com/chromedp/chromedp/kb"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab/simulated"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab/simulated"
 )
 
 // The nodes in trouble, by number. The fleet's last two have no agent.
@@ -173,7 +173,7 @@ func BenchmarkRepaint(t *testing.B) {
 	b.open(c.replicas[0].url)
 	b.counts(0, 0, 0, 0, 0, *fleetSize)
 	_, err := chromedp.Call(b.ctx, performance.Enable, performance.EnableParams{TimeDomain: "threadTicks"})
-	rig.Must(t, err)
+	harness.Must(t, err)
 	for t.Loop() {
 		evaluate[string](b, `location.hash = "/?state=failing"`)
 		b.shows("#nodes a")
@@ -181,7 +181,7 @@ func BenchmarkRepaint(t *testing.B) {
 		b.shows("#shown", "25 of "+grouped(*fleetSize))
 	}
 	result, err := chromedp.Call(b.ctx, performance.GetMetrics, struct{}{})
-	rig.Must(t, err)
+	harness.Must(t, err)
 	at := slices.IndexFunc(result.Metrics, func(m *performance.Metric) bool { return m.Name == "TaskDuration" })
 	t.ReportMetric(0, "ns/op")
 	t.ReportMetric(1000*result.Metrics[at].Value/float64(2*t.N), "ms/repaint")

@@ -11,10 +11,10 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/simulated"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/simulated"
 )
 
 var client = &http.Client{Timeout: patience}
@@ -108,7 +108,7 @@ func TestJSON(t *testing.T) {
 
 	t.Run("a huge Service comes whole", func(t *testing.T) {
 		var page listing
-		rig.Must(t, r.get(snapshot+"service=huge", &page))
+		harness.Must(t, r.get(snapshot+"service=huge", &page))
 		if len(page.Services) != 1 || len(page.Services[0].Ports) != 1 {
 			t.Fatalf("got %d Services, want one with one port", len(page.Services))
 		}
@@ -127,8 +127,8 @@ func TestJSON(t *testing.T) {
 			Zones          []struct{ Nodes []string }
 		}
 		var first, second overview
-		rig.Must(t, r.get("/api/v1/overview", &first))
-		rig.Must(t, r.get("/api/v1/overview?layout="+first.Layout, &second))
+		harness.Must(t, r.get("/api/v1/overview", &first))
+		harness.Must(t, r.get("/api/v1/overview?layout="+first.Layout, &second))
 		if len(first.Zones) != 3 || second.Zones != nil || len(second.States) != 5 {
 			t.Errorf("got %+v and then %+v", first, second)
 		}
@@ -146,7 +146,7 @@ func TestJSON(t *testing.T) {
 
 	t.Run("answers are compressed", func(t *testing.T) {
 		response, err := client.Get(r.url + snapshot)
-		rig.Must(t, err)
+		harness.Must(t, err)
 		defer response.Body.Close()
 		if !response.Uncompressed {
 			t.Error("the answer did not come gzipped")

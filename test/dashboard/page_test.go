@@ -11,9 +11,9 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab/simulated"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab/simulated"
 )
 
 func TestMarkupFromAnAgentStaysText(t *testing.T) {
@@ -97,7 +97,7 @@ func TestNothingLooksHealthyWithoutAServer(t *testing.T) {
 	b.photograph("small")
 
 	t.Log("the other replica dies")
-	rig.Must(t, other.process.Kill())
+	harness.Must(t, other.process.Kill())
 	b.shows("#replicas .badge", "Serving", "Unreachable")
 	b.counts(6, 0, 0, 6, 0, 0)
 	b.photograph("unreachable")
@@ -105,24 +105,24 @@ func TestNothingLooksHealthyWithoutAServer(t *testing.T) {
 	healthy()
 
 	t.Log("the page's replica hangs")
-	rig.Must(t, own.process.Signal(syscall.SIGSTOP))
+	harness.Must(t, own.process.Signal(syscall.SIGSTOP))
 	lost()
 	b.shows("#verdict h1", "The state of the fleet is unknown")
 	b.paints("unknown")
 	b.photograph("lost")
-	rig.Must(t, own.process.Signal(syscall.SIGCONT))
+	harness.Must(t, own.process.Signal(syscall.SIGCONT))
 	healthy()
 
 	t.Log("it dies under a node's page")
 	b.click("#nodes a")
 	b.shows("#node-heading .badge", "In sync")
-	rig.Must(t, own.process.Kill())
+	harness.Must(t, own.process.Kill())
 	lost()
 	b.shows("#node-heading .badge", "Unknown")
 }
 
 func TestAMissingReplicaNeedsAttention(t *testing.T) {
-	c, b := rig.New(t, rig.Options{Replicas: rig.NoReplicas}), newBrowser(t)
+	c, b := harness.New(t, harness.Options{Replicas: harness.NoReplicas}), newBrowser(t)
 	labels := map[string]string{"app": "switchyard"}
 	_, err := c.API.Client.AppsV1().Deployments("kube-system").Create(t.Context(), &appsv1.Deployment{
 		ObjectMeta: metav1.ObjectMeta{Name: "switchyard-controlplane"},
@@ -134,7 +134,7 @@ func TestAMissingReplicaNeedsAttention(t *testing.T) {
 			},
 		},
 	}, metav1.CreateOptions{})
-	rig.Must(t, err)
+	harness.Must(t, err)
 	r := newReplica()
 	r.start(t, "--insecure", "--kubeconfig="+c.API.Kubeconfig, "--name="+replicaName(0))
 	agent := simulated.Start(t.Context(), simulated.Options{Node: c.AddNode("node-a").Name, Replicas: []string{r.address}})

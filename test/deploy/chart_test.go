@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
 )
 
 const chart = "../../deploy/chart"
@@ -28,7 +28,7 @@ func mustRun(t *testing.T, program string, args ...string) string {
 func read(t *testing.T, path string) string {
 	t.Helper()
 	content, err := os.ReadFile(path)
-	rig.Must(t, err)
+	harness.Must(t, err)
 	return string(content)
 }
 

@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab/netns"
+	"github.com/switchyard-proxy/switchyard/test/lab/netns"
 )
 
 // asContainer, as the first argument, has the test binary turn into a container.

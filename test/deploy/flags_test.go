@@ -13,10 +13,10 @@ import (
 	kubeproxy "k8s.io/kube-proxy/config/v1alpha1"
 	"sigs.k8s.io/yaml"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/netns"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/netns"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 )
 
 // helpLine is a flag in kube-proxy's --help, with its type if it takes a value.
@@ -35,9 +35,9 @@ var (
 
 func programs(t *testing.T) (kubeProxy, agent string) {
 	kubeProxy, err := lab.FindKubernetesProgram("kube-proxy")
-	rig.Must(t, err)
+	harness.Must(t, err)
 	agent, err = lab.FindSwitchyardProgram("switchyard-agent")
-	rig.Must(t, err)
+	harness.Must(t, err)
 	return kubeProxy, agent
 }
 
@@ -51,7 +51,7 @@ func written(t *testing.T, program string, flags ...string) string {
 
 // meaning returns the settings in a file that have an effect on the agent in its mode.
 func meaning(t *testing.T, path string) (c kubeproxy.KubeProxyConfiguration) {
-	rig.Must(t, yaml.UnmarshalStrict([]byte(read(t, path)), &c))
+	harness.Must(t, yaml.UnmarshalStrict([]byte(read(t, path)), &c))
 	var none kubeproxy.KubeProxyConfiguration
 	none.ClientConnection.Kubeconfig, none.Logging.Format, none.Logging.Verbosity = c.ClientConnection.Kubeconfig, c.Logging.Format, c.Logging.Verbosity
 	c.ClientConnection, c.Logging, c.FeatureGates, c.ConfigSyncPeriod = none.ClientConnection, none.Logging, nil, none.ConfigSyncPeriod
@@ -107,14 +107,14 @@ func TestInitOnlySetsSysctlsAndNoRules(t *testing.T) {
 	_, agent := programs(t)
 	for addresses, routeLocalnet := range map[string]string{"": "1", "primary": "0", "primary,localhost": "1", "10.0.0.0/8": "0"} {
 		host, err := netns.New()
-		rig.Must(t, err)
+		harness.Must(t, err)
 		defer host.Close()
 		_, err = host.Run(agent, "--init-only", "--nodeport-addresses="+addresses, "--conntrack-max-per-core=0", "--conntrack-udp-timeout=77s")
-		rig.Must(t, err)
+		harness.Must(t, err)
 		got, err := host.Run("cat", "/proc/sys/net/ipv4/conf/all/route_localnet", "/proc/sys/net/netfilter/nf_conntrack_udp_timeout")
-		rig.Must(t, err)
+		harness.Must(t, err)
 		rules, err := host.Run("iptables-save")
-		rig.Must(t, err)
+		harness.Must(t, err)
 		if want := routeLocalnet + "\n77\n"; got != want || strings.Contains(rules, "SWY") {
 			t.Errorf("with NodePorts on %q the sysctls are %q, want %q; the rules are %q", addresses, got, want, rules)
 		}
@@ -122,19 +122,19 @@ func TestInitOnlySetsSysctlsAndNoRules(t *testing.T) {
 }
 
 func TestAgentFollowsItsFile(t *testing.T) {
-	c := rig.New(t, rig.Options{Source: rig.Manifests})
+	c := harness.New(t, harness.Options{Source: harness.Manifests})
 	node := c.AddNode("node")
 	client, server, web := c.AddPod(node, "client"), c.AddPod(node, "server"), objects.NewService("web")
 	c.Apply(web.BackedBy(server)...)
 	path := filepath.Join(node.Dir, "config.conf")
 	write := func(fields string) {
 		const head = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\nconntrack: {maxPerCore: 0}\nenableProfiling: true\n"
-		rig.Must(t, os.WriteFile(path+".new", []byte(head+fields), 0o644))
-		rig.Must(t, os.Rename(path+".new", path))
+		harness.Must(t, os.WriteFile(path+".new", []byte(head+fields), 0o644))
+		harness.Must(t, os.Rename(path+".new", path))
 	}
 	write("oomScoreAdj: 123")
 	agent := c.StartProxy(node, "--config="+path)
-	c.Expect(client.Host, web.Target(lab.IPv4), rig.Reaches(server).Kept())
+	c.Expect(client.Host, web.Target(lab.IPv4), harness.Reaches(server).Kept())
 	for page, want := range map[string]string{"/configz": `"oomScoreAdj":123`, "/debug/pprof/": "goroutine", "/proxyMode": "iptables"} {
 		if body, err := node.GetOK(t.Context(), "http://127.0.0.1:10249"+page); err != nil || !strings.Contains(body, want) {
 			t.Errorf("%s lacks %s: %v %s", page, want, err, body)
@@ -145,7 +145,7 @@ func TestAgentFollowsItsFile(t *testing.T) {
 	}
 
 	awaitLog := func(text string) {
-		rig.Eventually(t, func() error {
+		harness.Eventually(t, func() error {
 			if !strings.Contains(agent.Log(), text) {
 				return fmt.Errorf("the agent has not logged %q", text)
 			}
@@ -157,6 +157,6 @@ func TestAgentFollowsItsFile(t *testing.T) {
 	c.Settle()
 	write("iptables: {masqueradeAll: true}")
 	awaitLog("exiting to be restarted")
-	rig.Must(t, agent.Restart())
-	c.Expect(client.Host, web.Target(lab.IPv4), rig.Reaches(server).MasqueradedBy(node))
+	harness.Must(t, agent.Restart())
+	c.Expect(client.Host, web.Target(lab.IPv4), harness.Reaches(server).MasqueradedBy(node))
 }

@@ -10,13 +10,13 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/switchyard-proxy/switchyard/internal/documents"
-	"github.com/switchyard-proxy/switchyard/internal/lab/apiserver"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab/apiserver"
 )
 
 // startAPIServer starts a cluster with nothing else in it.
 func startAPIServer(t *testing.T) *apiserver.Server {
-	return rig.New(t, rig.Options{Proxy: rig.KubeProxy}).API
+	return harness.New(t, harness.Options{Proxy: harness.KubeProxy}).API
 }
 
 // helm runs a verb on the release in a cluster.
@@ -37,12 +37,12 @@ func mustHelm(t *testing.T, api *apiserver.Server, verb string, args ...string) 
 func workload(t *testing.T, manifest, name string) *appsv1.DaemonSet {
 	t.Helper()
 	for document, err := range documents.Read([]byte(manifest)) {
-		rig.Must(t, err)
+		harness.Must(t, err)
 		var head metav1.PartialObjectMetadata
-		rig.Must(t, json.Unmarshal(document, &head))
+		harness.Must(t, json.Unmarshal(document, &head))
 		if head.APIVersion == "apps/v1" && head.Name == name {
 			var set appsv1.DaemonSet
-			rig.Must(t, json.Unmarshal(document, &set))
+			harness.Must(t, json.Unmarshal(document, &set))
 			return &set
 		}
 	}

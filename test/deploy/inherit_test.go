@@ -18,9 +18,9 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/yaml"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/apiserver"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/apiserver"
 )
 
 const (
@@ -61,8 +61,8 @@ func (k kubeProxySetup) install(t *testing.T, api *apiserver.Server) {
 	ctx := context.WithoutCancel(t.Context())
 	for name, data := range k.configMaps {
 		_, err := configMaps.Create(ctx, &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: name}, Data: data}, metav1.CreateOptions{})
-		rig.Must(t, err)
-		t.Cleanup(func() { rig.Must(t, configMaps.Delete(ctx, name, metav1.DeleteOptions{})) })
+		harness.Must(t, err)
+		t.Cleanup(func() { harness.Must(t, configMaps.Delete(ctx, name, metav1.DeleteOptions{})) })
 	}
 	for name, spec := range k.pods {
 		labels := map[string]string{"name": name}
@@ -72,13 +72,13 @@ func (k kubeProxySetup) install(t *testing.T, api *apiserver.Server) {
 		set := &appsv1.DaemonSet{ObjectMeta: metav1.ObjectMeta{Name: name}}
 		set.Spec.Selector, set.Spec.Template.Labels = &metav1.LabelSelector{MatchLabels: labels}, labels
 		pod := &set.Spec.Template.Spec
-		rig.Must(t, yaml.UnmarshalStrict([]byte(spec), pod))
+		harness.Must(t, yaml.UnmarshalStrict([]byte(spec), pod))
 		for i := range pod.Containers {
 			pod.Containers[i].Image = "image"
 		}
 		_, err := sets.Create(ctx, set, metav1.CreateOptions{})
-		rig.Must(t, err)
-		t.Cleanup(func() { rig.Must(t, sets.Delete(ctx, name, metav1.DeleteOptions{})) })
+		harness.Must(t, err)
+		t.Cleanup(func() { harness.Must(t, sets.Delete(ctx, name, metav1.DeleteOptions{})) })
 	}
 }
 
@@ -167,9 +167,9 @@ clusters: [{name: first, cluster: {server: "https://192.0.2.99"}}, {name: second
 			}
 			agent := workload(t, manifest, "switchyard-agent")
 			var got, want map[string]any
-			rig.Must(t, yaml.Unmarshal([]byte(configOf(agent)), &got))
-			rig.Must(t, yaml.Unmarshal([]byte(cmp.Or(c.want, nftables)), &want))
-			rig.Must(t, yaml.Unmarshal([]byte(configHead), &want))
+			harness.Must(t, yaml.Unmarshal([]byte(configOf(agent)), &got))
+			harness.Must(t, yaml.Unmarshal([]byte(cmp.Or(c.want, nftables)), &want))
+			harness.Must(t, yaml.Unmarshal([]byte(configHead), &want))
 			if diff := gocmp.Diff(want, got); diff != "" || flagOf(t, agent, "--master") != realServer {
 				t.Errorf("the API server is %s, and the configuration differs so (-want +got):\n%s", flagOf(t, agent, "--master"), diff)
 			}
@@ -227,7 +227,7 @@ func expectUnusableAddressesToFail(t *testing.T, api *apiserver.Server) {
 	// The API server gives its Service one family, so the other stands in for an IPv6 cluster's.
 	services := api.Client.CoreV1().Services(metav1.NamespaceDefault)
 	service, err := services.Patch(t.Context(), "kubernetes", types.MergePatchType, []byte(`{"spec": {"ipFamilyPolicy": "RequireDualStack"}}`), metav1.PatchOptions{})
-	rig.Must(t, err)
+	harness.Must(t, err)
 	clusterIPv6 := netip.MustParseAddr(service.Spec.ClusterIPs[1])
 	inConfigMap := func(server string) kubeProxySetup {
 		return kubeProxySetup{configMaps: map[string]files{"kube-proxy": {"kubeconfig": kubeconfigFor(server)}}}
@@ -279,7 +279,7 @@ func expectEveryFlagToMeanTheSame(t *testing.T, api *apiserver.Server) {
 				t.Fatal(manifest)
 			}
 			path := filepath.Join(t.TempDir(), "config.conf")
-			rig.Must(t, os.WriteFile(path, []byte(configOf(workload(t, manifest, "switchyard-agent"))), 0o644))
+			harness.Must(t, os.WriteFile(path, []byte(configOf(workload(t, manifest, "switchyard-agent"))), 0o644))
 			theirs, ours := meaning(t, written(t, program, flags...)), meaning(t, written(t, agent, "--config="+path))
 			if diff := gocmp.Diff(theirs, ours); diff != "" {
 				t.Errorf("(-kube-proxy +agent):\n%s", diff)

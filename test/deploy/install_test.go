@@ -18,11 +18,11 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
 	"github.com/switchyard-proxy/switchyard/internal/trust"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 )
 
 const (
@@ -32,7 +32,7 @@ const (
 
 // installation is the chart, installed in a cluster that has no proxy and no DNS.
 type installation struct {
-	*rig.Cluster
+	*harness.Cluster
 	t                *testing.T
 	nodes            []*lab.Node
 	replicas, agents []*pod
@@ -41,22 +41,22 @@ type installation struct {
 
 func TestInstalledChart(t *testing.T) {
 	// With kube-proxy as its proxy, a cluster starts nothing but an API server.
-	in := &installation{Cluster: rig.New(t, rig.Options{Proxy: rig.KubeProxy}), t: t}
+	in := &installation{Cluster: harness.New(t, harness.Options{Proxy: harness.KubeProxy}), t: t}
 	in.nodes = []*lab.Node{in.addNode("nft"), in.addNode("legacy"), in.addNode("nftables")}
 	in.client, in.server = in.AddPod(in.nodes[0], "client"), in.AddPod(in.nodes[1], "server")
 	_, err := in.nodes[1].Run("iptables-legacy", "-t", "mangle", "-N", "KUBE-IPTABLES-HINT")
-	rig.Must(t, err)
+	harness.Must(t, err)
 
 	configMaps := in.API.Client.CoreV1().ConfigMaps(namespace)
 	_, err = configMaps.Create(t.Context(), in.kubeProxyConfigMap(), metav1.CreateOptions{})
-	rig.Must(t, err)
+	harness.Must(t, err)
 	in.helm("install", "--set=agent.nodeSelector.switchyard/agent=on,agent.exposeMetrics=true,inspect.subjects[0].kind=User,inspect.subjects[0].name=alex")
 	// Agents come first, so that they start with no replica and no CA.
 	in.agents = []*pod{in.startDaemon("switchyard-agent", in.nodes[0]), in.startDaemon("switchyard-agent", in.nodes[1])}
 	in.startReplicas(in.nodes[:2])
 
 	// An upgrade changes some settings, and keeps the others though their source has gone.
-	rig.Must(t, configMaps.Delete(t.Context(), "kube-proxy", metav1.DeleteOptions{}))
+	harness.Must(t, configMaps.Delete(t.Context(), "kube-proxy", metav1.DeleteOptions{}))
 	ca := in.ca()
 	in.helm("upgrade", "--reset-then-reuse-values", "--set=agent.nodeSelector.switchyard/agent=null,agent.hostPID=false,cleanup.waitForKubeProxy=false",
 		"--set=agent.config.mode=nftables,agent.config.enableProfiling=false,agent.exposeMetrics=false")
@@ -94,7 +94,7 @@ func (in *installation) addNode(name string) *lab.Node {
 // kubeProxyConfigMap is kubeadm's, for a cluster with a pod range.
 func (in *installation) kubeProxyConfigMap() *corev1.ConfigMap {
 	config, err := os.ReadFile(kubeadm)
-	rig.Must(in.t, err)
+	harness.Must(in.t, err)
 	return &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: "kube-proxy"}, Data: map[string]string{
 		"kubeconfig.conf": "{kind: Config, clusters: [{name: default, cluster: {server: '" + in.API.URL + "'}}]}",
 		"config.conf": strings.NewReplacer(
@@ -113,7 +113,7 @@ func (in *installation) helm(verb string, flags ...string) {
 func (in *installation) startDaemon(name string, node *lab.Node) *pod {
 	in.t.Helper()
 	set, err := in.API.Client.AppsV1().DaemonSets(namespace).Get(in.t.Context(), name, metav1.GetOptions{})
-	rig.Must(in.t, err)
+	harness.Must(in.t, err)
 	return startPod(in.t, in.API, node, namespace, set.Spec.Template)
 }
 
@@ -121,9 +121,9 @@ func (in *installation) startDaemon(name string, node *lab.Node) *pod {
 func (in *installation) startReplicas(nodes []*lab.Node) {
 	in.t.Helper()
 	deployment, err := in.API.Client.AppsV1().Deployments(namespace).Get(in.t.Context(), "switchyard-controlplane", metav1.GetOptions{})
-	rig.Must(in.t, err)
+	harness.Must(in.t, err)
 	service, err := in.API.Client.CoreV1().Services(namespace).Get(in.t.Context(), "switchyard", metav1.GetOptions{})
-	rig.Must(in.t, err)
+	harness.Must(in.t, err)
 	if !labels.SelectorFromSet(service.Spec.Selector).Matches(labels.Set(deployment.Spec.Template.Labels)) ||
 		!service.Spec.PublishNotReadyAddresses || service.Spec.ClusterIP == corev1.ClusterIPNone {
 		in.t.Fatalf("the Service would not lead to the replicas: %v", service.Spec)
@@ -140,7 +140,7 @@ func (in *installation) startReplicas(nodes []*lab.Node) {
 		slice.Endpoints = append(slice.Endpoints, discoveryv1.Endpoint{Addresses: []string{node.IP[lab.IPv4].String()}, NodeName: &node.Name})
 	}
 	_, err = in.API.Client.DiscoveryV1().EndpointSlices(namespace).Create(in.t.Context(), slice, metav1.CreateOptions{})
-	rig.Must(in.t, err)
+	harness.Must(in.t, err)
 	for _, replica := range in.replicas {
 		replica.awaitProbes()
 	}
@@ -148,14 +148,14 @@ func (in *installation) startReplicas(nodes []*lab.Node) {
 
 func (in *installation) ca() string {
 	configMap, err := in.API.Client.CoreV1().ConfigMaps(namespace).Get(in.t.Context(), "switchyard-ca", metav1.GetOptions{})
-	rig.Must(in.t, err)
+	harness.Must(in.t, err)
 	return configMap.Data[trust.CAKey]
 }
 
 func (in *installation) expectTraffic() {
 	web := objects.NewService("web").NodePort()
 	in.Apply(web.BackedBy()...)
-	in.Expect(in.client.Host, web.Target(lab.IPv4), rig.Refused)
+	in.Expect(in.client.Host, web.Target(lab.IPv4), harness.Refused)
 	all := web.BackedBy(in.server)
 	for _, slice := range all[1:] {
 		slice.SetAnnotations(map[string]string{corev1.EndpointsLastChangeTriggerTime: time.Now().Format(time.RFC3339Nano)})
@@ -163,21 +163,21 @@ func (in *installation) expectTraffic() {
 	in.Apply(all...)
 	// Only the inherited pod range makes the first and last nodes masquerade for an outsider.
 	for _, node := range []*lab.Node{in.nodes[0], in.nodes[2]} {
-		in.Expect(in.AddClient("via-"+node.Name, node), web.Target(lab.IPv4), rig.Reaches(in.server).MasqueradedBy(node))
+		in.Expect(in.AddClient("via-"+node.Name, node), web.Target(lab.IPv4), harness.Reaches(in.server).MasqueradedBy(node))
 	}
 	for _, family := range lab.Families {
-		in.Expect(in.client.Host, web.Target(family), rig.Reaches(in.server).Kept())
-		in.Expect(in.nodes[1].Host, web.Target(family), rig.Reaches(in.server))
+		in.Expect(in.client.Host, web.Target(family), harness.Reaches(in.server).Kept())
+		in.Expect(in.nodes[1].Host, web.Target(family), harness.Reaches(in.server))
 	}
 	// This needs a sysctl that only the init container can set.
-	in.Expect(in.nodes[0].Host, web.Targets(objects.NodePort, loopback)[0], rig.Reaches(in.server))
+	in.Expect(in.nodes[0].Host, web.Targets(objects.NodePort, loopback)[0], harness.Reaches(in.server))
 
 	for _, node := range in.nodes {
 		if got := in.rulesOn(node); !slices.Equal(got, []string{node.Name}) {
 			in.t.Errorf("the node %s has rules in %v", node, got)
 		}
 	}
-	rig.Eventually(in.t, func() error {
+	harness.Eventually(in.t, func() error {
 		events, err := in.API.Client.EventsV1().Events(metav1.NamespaceDefault).List(in.t.Context(), metav1.ListOptions{FieldSelector: "reason=Starting"})
 		if err == nil && len(events.Items) < len(in.nodes) {
 			err = fmt.Errorf("%d nodes have an Event for their agent's start", len(events.Items))
@@ -190,7 +190,7 @@ func (in *installation) expectTraffic() {
 func (in *installation) rulesOn(node *lab.Node) (places []string) {
 	for place, command := range map[string][]string{"nft": {"iptables-nft-save"}, "legacy": {"iptables-legacy-save"}, "nftables": {"nft", "list", "tables"}} {
 		listing, err := node.Run(command[0], command[1:]...)
-		rig.Must(in.t, err)
+		harness.Must(in.t, err)
 		if strings.Contains(listing, "SWY-") || strings.Contains(listing, "switchyard") {
 			places = append(places, place)
 		}
@@ -204,13 +204,13 @@ func (in *installation) expectFleetInSync() {
 	config.Impersonate.UserName = "alex"
 	issued, err := kubernetes.NewForConfigOrDie(config).CoreV1().ServiceAccounts(namespace).CreateToken(in.t.Context(), "switchyard-inspect",
 		&authenticationv1.TokenRequest{Spec: authenticationv1.TokenRequestSpec{Audiences: []string{trust.Audience}}}, metav1.CreateOptions{})
-	rig.Must(in.t, err)
+	harness.Must(in.t, err)
 	options, err := trust.DialOptions([]byte(in.ca()), func() (string, error) { return issued.Status.Token, nil })
-	rig.Must(in.t, err)
+	harness.Must(in.t, err)
 	for _, replica := range in.replicas {
 		conn, err := grpc.NewClient("passthrough:///"+replica.port("grpc"), append(options, grpc.WithNoProxy())...)
-		rig.Must(in.t, err)
-		rig.Eventually(in.t, func() error {
+		harness.Must(in.t, err)
+		harness.Eventually(in.t, func() error {
 			page, err := pb.NewInspectClient(conn).ListNodes(in.t.Context(), &pb.ListNodesRequest{})
 			inSync := slices.DeleteFunc(slices.Clone(page.GetNodes()), func(n *pb.NodeStatus) bool { return n.GetState() != pb.NodeState_NODE_STATE_IN_SYNC })
 			if err == nil && len(inSync) != len(in.nodes) {
@@ -218,7 +218,7 @@ func (in *installation) expectFleetInSync() {
 			}
 			return err
 		})
-		rig.Must(in.t, conn.Close())
+		harness.Must(in.t, conn.Close())
 	}
 }
 
@@ -238,7 +238,7 @@ func (in *installation) expectLeastPrivilege() {
 			r.Namespace = namespace
 			answer, err := in.API.Client.AuthorizationV1().SubjectAccessReviews().Create(in.t.Context(),
 				&authorizationv1.SubjectAccessReview{Spec: authorizationv1.SubjectAccessReviewSpec{User: user, ResourceAttributes: &r}}, metav1.CreateOptions{})
-			rig.Must(in.t, err)
+			harness.Must(in.t, err)
 			if answer.Status.Allowed {
 				in.t.Errorf("%s may %s %s %s", user, r.Verb, r.Resource, r.Name)
 			}
@@ -256,10 +256,10 @@ func (in *installation) expectLeastPrivilege() {
 // expectCleanup runs the clean-up pods with the control plane dead.
 func (in *installation) expectCleanup() {
 	for _, replica := range in.replicas {
-		rig.Must(in.t, replica.process.Kill())
+		harness.Must(in.t, replica.process.Kill())
 	}
 	for _, agent := range in.agents {
-		rig.Must(in.t, agent.process.Stop())
+		harness.Must(in.t, agent.process.Stop())
 		state := hostPath(agent.node, "/var/lib/switchyard")
 		if files, _ := os.ReadDir(state); len(files) == 0 {
 			in.t.Errorf("%s has saved nothing on its host", agent.process)

@@ -17,9 +17,9 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/apiserver"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/apiserver"
 )
 
 // pod does for one pod on the host network what a kubelet would. It fails the
@@ -39,18 +39,18 @@ func startPod(t *testing.T, api *apiserver.Server, node *lab.Node, namespace str
 	object := &corev1.Pod{ObjectMeta: template.ObjectMeta, Spec: template.Spec}
 	object.GenerateName, object.Spec.NodeName = template.Spec.Containers[0].Name+"-", node.Name
 	object, err := api.Client.CoreV1().Pods(namespace).Create(t.Context(), object, metav1.CreateOptions{})
-	rig.Must(t, err)
+	harness.Must(t, err)
 	if !object.Spec.HostNetwork || len(object.Spec.Containers) != 1 {
 		t.Fatalf("%s must be one container on the host network", object.Name)
 	}
 	registered, err := api.Client.CoreV1().Nodes().Get(t.Context(), node.Name, metav1.GetOptions{})
-	rig.Must(t, err)
+	harness.Must(t, err)
 	if len(registered.Status.Addresses) > 0 {
 		object.Status.PodIP = node.IP[lab.IPv4].String()
 	}
 	p := &pod{Pod: object, t: t, api: api, node: node}
 	for _, spec := range p.Spec.InitContainers {
-		rig.Must(t, p.start(spec).Wait(t.Context()))
+		harness.Must(t, p.start(spec).Wait(t.Context()))
 	}
 	p.process = p.start(p.Spec.Containers[0])
 	return p
@@ -62,7 +62,7 @@ func (p *pod) awaitProbes() {
 	for _, probe := range []*corev1.Probe{p.Spec.Containers[0].ReadinessProbe, p.Spec.Containers[0].LivenessProbe} {
 		// With neither a host nor a pod IP, a kubelet dials ":PORT", which is the local system.
 		host := cmp.Or(probe.HTTPGet.Host, p.Status.PodIP, loopback.String())
-		rig.Eventually(p.t, func() error {
+		harness.Eventually(p.t, func() error {
 			_, err := p.node.GetOK(p.t.Context(), fmt.Sprintf("http://%s:%d%s", host, probe.HTTPGet.Port.IntVal, probe.HTTPGet.Path))
 			return err
 		})
@@ -104,7 +104,7 @@ func (p *pod) start(spec corev1.Container) *lab.Process {
 
 	name, _, _ := strings.Cut(spec.Image, ":")
 	program, err := lab.FindSwitchyardProgram(name)
-	rig.Must(p.t, err)
+	harness.Must(p.t, err)
 	c.Mounts = []mount{{filepath.Dir(program), "/usr/local/bin", true}}
 	for _, m := range spec.VolumeMounts {
 		volume := p.Spec.Volumes[slices.IndexFunc(p.Spec.Volumes, func(v corev1.Volume) bool { return v.Name == m.Name })]
@@ -116,15 +116,15 @@ func (p *pod) start(spec corev1.Container) *lab.Process {
 	}
 
 	self, err := os.Executable()
-	rig.Must(p.t, err)
+	harness.Must(p.t, err)
 	encoded, err := json.Marshal(c)
-	rig.Must(p.t, err)
+	harness.Must(p.t, err)
 	cmd := p.node.Command(self, asContainer, string(encoded))
 	if cmd.SysProcAttr = (&syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNS}); !p.Spec.HostPID {
 		cmd.SysProcAttr.Cloneflags |= unix.CLONE_NEWPID
 	}
 	process, err := p.node.Start(cmd)
-	rig.Must(p.t, err)
+	harness.Must(p.t, err)
 	process.Name = spec.Name
 	return process
 }
@@ -166,10 +166,10 @@ func (p *pod) volume(volume corev1.Volume) string {
 	case volume.HostPath != nil:
 		path := hostPath(p.node, volume.HostPath.Path)
 		if *volume.HostPath.Type == corev1.HostPathFileOrCreate {
-			rig.Must(p.t, os.MkdirAll(filepath.Dir(path), 0o755))
-			rig.Must(p.t, os.WriteFile(path, nil, 0o644))
+			harness.Must(p.t, os.MkdirAll(filepath.Dir(path), 0o755))
+			harness.Must(p.t, os.WriteFile(path, nil, 0o644))
 		} else {
-			rig.Must(p.t, os.MkdirAll(path, 0o755))
+			harness.Must(p.t, os.MkdirAll(path, 0o755))
 		}
 		return path
 	case volume.DownwardAPI != nil:
@@ -183,7 +183,7 @@ func (p *pod) volume(volume corev1.Volume) string {
 				continue
 			}
 			configMap, err := p.api.Client.CoreV1().ConfigMaps(p.Namespace).Get(p.t.Context(), source.ConfigMap.Name, metav1.GetOptions{})
-			rig.Must(p.t, err)
+			harness.Must(p.t, err)
 			for key, content := range configMap.Data {
 				files[key] = content
 			}
@@ -199,16 +199,16 @@ func (p *pod) token(audiences ...string) string {
 		&authenticationv1.TokenRequest{Spec: authenticationv1.TokenRequestSpec{
 			Audiences: audiences, BoundObjectRef: &authenticationv1.BoundObjectReference{APIVersion: "v1", Kind: "Pod", Name: p.Name},
 		}}, metav1.CreateOptions{})
-	rig.Must(p.t, err)
+	harness.Must(p.t, err)
 	return issued.Status.Token
 }
 
 func (p *pod) folder(files map[string]string) string {
 	dir, err := os.MkdirTemp(p.node.Dir, p.Name)
-	rig.Must(p.t, err)
-	rig.Must(p.t, os.Chmod(dir, 0o755))
+	harness.Must(p.t, err)
+	harness.Must(p.t, os.Chmod(dir, 0o755))
 	for name, content := range files {
-		rig.Must(p.t, os.WriteFile(filepath.Join(dir, name), []byte(content), 0o644))
+		harness.Must(p.t, os.WriteFile(filepath.Join(dir, name), []byte(content), 0o644))
 	}
 	return dir
 }

@@ -13,9 +13,9 @@ import (
 
 	"sigs.k8s.io/yaml"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 )
 
 const (
@@ -33,7 +33,7 @@ type rule struct{ Alert, Expr string }
 
 func alerts(t *testing.T) []rule {
 	var file struct{ Groups []struct{ Rules []rule } }
-	rig.Must(t, yaml.Unmarshal([]byte(read(t, alertsFile)), &file))
+	harness.Must(t, yaml.Unmarshal([]byte(read(t, alertsFile)), &file))
 	return file.Groups[0].Rules
 }
 
@@ -41,7 +41,7 @@ func dashboardQueries(t *testing.T) (queries []string) {
 	var dashboard struct {
 		Panels []struct{ Targets []struct{ Expr string } }
 	}
-	rig.Must(t, json.Unmarshal([]byte(read(t, chart+"/monitoring/dashboard.json")), &dashboard))
+	harness.Must(t, json.Unmarshal([]byte(read(t, chart+"/monitoring/dashboard.json")), &dashboard))
 	for _, panel := range dashboard.Panels {
 		for _, target := range panel.Targets {
 			queries = append(queries, strings.ReplaceAll(target.Expr, "$__rate_interval", "1m"))
@@ -71,14 +71,14 @@ type prometheus struct {
 func (in *installation) startPrometheus() prometheus {
 	host := in.AddHost("prometheus")
 	config := filepath.Join(host.Dir, "prometheus.yaml")
-	rig.Must(in.t, os.WriteFile(config, fmt.Appendf(nil, `
+	harness.Must(in.t, os.WriteFile(config, fmt.Appendf(nil, `
 global: {scrape_interval: 1s}
 scrape_configs:
   - {job_name: switchyard-controlplane, static_configs: [{targets: [%q, %q]}]}
   - {job_name: kube-proxy, static_configs: [{targets: [%q, %q]}]}
 `, in.replicas[0].port("http"), in.replicas[1].port("http"), in.agents[0].port("status"), in.agents[1].port("status")), 0o644))
 	_, err := host.Start(host.Command("prometheus", "--config.file="+config, "--storage.tsdb.path="+filepath.Join(host.Dir, "data")))
-	rig.Must(in.t, err)
+	harness.Must(in.t, err)
 	return prometheus{in.t, host}
 }
 
@@ -103,7 +103,7 @@ func (p prometheus) query(expression string) (series []map[string]string, _ erro
 // await waits until an expression gives some series, or until it gives none.
 func (p prometheus) await(expression string, some bool) (series []map[string]string) {
 	p.t.Helper()
-	rig.Eventually(p.t, func() (err error) {
+	harness.Eventually(p.t, func() (err error) {
 		if series, err = p.query(expression); err == nil && (len(series) > 0) != some {
 			err = fmt.Errorf("%s gives %v", expression, series)
 		}

@@ -11,7 +11,7 @@ import (
 	"k8s.io/klog/v2"
 	"k8s.io/utils/ptr"
 
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
 )
 
 func mustRender(t *testing.T, values string) string {
@@ -91,17 +91,17 @@ func TestAgentsAndReplicasSelectTheSameNodes(t *testing.T) {
 			t.Fatal(manifest)
 		}
 		ofReplicas, err := labels.Parse(flagOf(t, workload(t, manifest, "switchyard-controlplane"), "--agent-node-selector"))
-		rig.Must(t, err)
+		harness.Must(t, err)
 		pod := workload(t, manifest, "switchyard-agent").Spec.Template.Spec
 		selector := metav1.LabelSelector{MatchLabels: pod.NodeSelector}
 		for _, e := range pod.Affinity.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution.NodeSelectorTerms[0].MatchExpressions {
 			selector.MatchExpressions = append(selector.MatchExpressions, metav1.LabelSelectorRequirement{Key: e.Key, Operator: metav1.LabelSelectorOperator(e.Operator), Values: e.Values})
 		}
 		ofAgents, err := metav1.LabelSelectorAsSelector(&selector)
-		rig.Must(t, err)
+		harness.Must(t, err)
 		for text, want := range nodes {
 			node, err := labels.ConvertSelectorToLabelsMap(text + ",kubernetes.io/os=linux")
-			rig.Must(t, err)
+			harness.Must(t, err)
 			if ofAgents.Matches(node) != want || ofReplicas.Matches(node) != want {
 				t.Errorf("%q and %q must both give %t for a node with %s", ofAgents, ofReplicas, want, text)
 			}

@@ -9,7 +9,7 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
 )
 
 const releasedChart = "testdata/switchyard-0.1.0.tgz"
@@ -19,7 +19,7 @@ func TestReleaseFromUpgradeToReinstall(t *testing.T) {
 	daemonSet := func(name string) *appsv1.DaemonSet {
 		t.Helper()
 		set, err := api.Client.AppsV1().DaemonSets(namespace).Get(t.Context(), name, metav1.GetOptions{})
-		rig.Must(t, err)
+		harness.Must(t, err)
 		return set
 	}
 	expectConfig := func(want string) {
@@ -42,7 +42,7 @@ func TestReleaseFromUpgradeToReinstall(t *testing.T) {
 			t.Errorf("after %s the clean-up is %v", reuse, cleanup.Spec.Template)
 		}
 		replicas, err := api.Client.AppsV1().Deployments(namespace).Get(t.Context(), "switchyard-controlplane", metav1.GetOptions{})
-		rig.Must(t, err)
+		harness.Must(t, err)
 		expectEviction(t, replicas.Spec.Template.Spec, 60, 60)
 		mustHelm(t, api, "rollback", "1")
 		expectConfig(released)
@@ -56,10 +56,10 @@ func TestReleaseFromUpgradeToReinstall(t *testing.T) {
 	})
 	bootstrap := api.Client.DiscoveryV1().EndpointSlices(namespace)
 	slice, err := bootstrap.Get(t.Context(), "switchyard-bootstrap-ipv4", metav1.GetOptions{})
-	rig.Must(t, err)
+	harness.Must(t, err)
 	slice.Endpoints, slice.Ports = []discoveryv1.Endpoint{{Addresses: []string{"192.0.2.20"}}}, []discoveryv1.EndpointPort{{Port: new(int32(10280))}}
 	_, err = bootstrap.Update(t.Context(), slice, metav1.UpdateOptions{})
-	rig.Must(t, err)
+	harness.Must(t, err)
 	for _, serverSide := range []string{"true", "false"} {
 		mustHelm(t, api, "upgrade", chart, "--reuse-values", "--server-side="+serverSide)
 		expectConfig(strings.Replace(released, "ipvs", "nftables", 1))

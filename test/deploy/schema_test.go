@@ -13,7 +13,7 @@ import (
 	kubeproxy "k8s.io/kube-proxy/config/v1alpha1"
 	"sigs.k8s.io/yaml"
 
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
 )
 
 type schema = map[string]any
@@ -59,7 +59,7 @@ func schemaOf(goType reflect.Type) schema {
 
 func TestSchemaHasKubeProxysFields(t *testing.T) {
 	var file struct{ Definitions map[string]schema }
-	rig.Must(t, json.Unmarshal([]byte(read(t, chart+"/values.schema.json")), &file))
+	harness.Must(t, json.Unmarshal([]byte(read(t, chart+"/values.schema.json")), &file))
 	if diff := gocmp.Diff(schemaOf(reflect.TypeFor[kubeproxy.KubeProxyConfiguration]()), file.Definitions["kubeProxyConfiguration"]); diff != "" {
 		t.Errorf("(-Go type +values.schema.json):\n%s", diff)
 	}
@@ -67,7 +67,7 @@ func TestSchemaHasKubeProxysFields(t *testing.T) {
 
 func TestKubeadmsWholeFileIsAValidValue(t *testing.T) {
 	config, err := yaml.YAMLToJSON([]byte(read(t, kubeadm)))
-	rig.Must(t, err)
+	harness.Must(t, err)
 	if output, err := render(t, "", "--set-json=agent.config="+string(config)); err != nil {
 		t.Error(output)
 	}

@@ -12,14 +12,14 @@ import (
 	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
-	"github.com/switchyard-proxy/switchyard/internal/lab/simulated"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	"github.com/switchyard-proxy/switchyard/internal/trust"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
+	"github.com/switchyard-proxy/switchyard/test/lab/simulated"
 )
 
 func (s *stage) awaitRequests(g *gate, kind request, least int) {
@@ -33,7 +33,7 @@ func (s *stage) awaitRequests(g *gate, kind request, least int) {
 }
 
 func TestAReplicaThatCannotListSlicesServesNothing(t *testing.T) {
-	s := newStage(t, rig.APIServer)
+	s := newStage(t, harness.APIServer)
 	replica := s.startReplicas(1, gated)[0]
 	s.startAgent()
 	traffic := s.startTraffic()
@@ -56,7 +56,7 @@ func TestAReplicaThatCannotListSlicesServesNothing(t *testing.T) {
 }
 
 func TestARelistBringsSwapsAndDeletions(t *testing.T) {
-	s := newStage(t, rig.APIServer)
+	s := newStage(t, harness.APIServer)
 	doomed := objects.NewService("doomed")
 	s.Apply(doomed.BackedBy(s.c)...)
 	gate := s.startReplicas(1, gated)[0].gate
@@ -79,7 +79,7 @@ func TestARelistBringsSwapsAndDeletions(t *testing.T) {
 }
 
 func TestAgentsLeaveAReplicaThatHasLostTheAPIServer(t *testing.T) {
-	s := newStage(t, rig.APIServer)
+	s := newStage(t, harness.APIServer)
 	s.startReplicas(2, direct)
 	s.startAgent()
 	first, others := s.following()
@@ -95,7 +95,7 @@ func TestAgentsLeaveAReplicaThatHasLostTheAPIServer(t *testing.T) {
 	s.cut(second.Host, s.API.Host)
 	s.backWeb(s.c)
 	for _, r := range s.replicas {
-		rig.Inspect(t, r.Address).AwaitState(s.node.Name, pb.NodeState_NODE_STATE_STALE)
+		harness.Inspect(t, r.Address).AwaitState(s.node.Name, pb.NodeState_NODE_STATE_STALE)
 	}
 	s.awaitMetric(s.metrics, 1, "switchyard_agent_stale")
 	s.expectHealthy()
@@ -103,11 +103,11 @@ func TestAgentsLeaveAReplicaThatHasLostTheAPIServer(t *testing.T) {
 
 	restore()
 	s.timed("recovery", func() { s.expectWeb(s.c) })
-	rig.Inspect(t, first.Address).AwaitState(s.node.Name, pb.NodeState_NODE_STATE_IN_SYNC)
+	harness.Inspect(t, first.Address).AwaitState(s.node.Name, pb.NodeState_NODE_STATE_IN_SYNC)
 }
 
 func TestAnAgentNeverGoesBackToALaggingReplicasView(t *testing.T) {
-	s := newStage(t, rig.APIServer)
+	s := newStage(t, harness.APIServer)
 	s.startReplicas(2, gated)
 	s.startAgent()
 	old := s.stopAndKeepCheckpoint()
@@ -152,7 +152,7 @@ func TestAnAgentNeverRepeatsAChangeThatWasUndone(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			s := newStage(t, rig.APIServer)
+			s := newStage(t, harness.APIServer)
 			s.startReplicas(3, gated)
 			s.startAgent()
 			current, others := s.following()
@@ -182,7 +182,7 @@ func TestAnAgentNeverRepeatsAChangeThatWasUndone(t *testing.T) {
 
 func (s *stage) awaitSameView(one, other *replica) {
 	s.t.Helper()
-	clients := []*rig.Inspector{rig.Inspect(s.t, one.Address), rig.Inspect(s.t, other.Address)}
+	clients := []*harness.Inspector{harness.Inspect(s.t, one.Address), harness.Inspect(s.t, other.Address)}
 	s.eventually(func() error {
 		var digests []string
 		for _, client := range clients {
@@ -204,7 +204,7 @@ func (s *stage) awaitSameView(one, other *replica) {
 }
 
 func TestTheFleetConvergesAfterEtcdIsRestored(t *testing.T) {
-	s := newStage(t, rig.APIServer)
+	s := newStage(t, harness.APIServer)
 	absent := s.AddNode("absent")
 	replicas := s.startReplicas(2, direct)
 	s.startAgent()
@@ -249,7 +249,7 @@ func TestTheFleetConvergesAfterEtcdIsRestored(t *testing.T) {
 }
 
 func TestAgentsFindReplicasWithoutDNSOrClusterIPs(t *testing.T) {
-	s := newStage(t, rig.APIServer)
+	s := newStage(t, harness.APIServer)
 	port := objects.Port(lab.TCP, proxy.GRPCPort, proxy.GRPCPort)
 	port.Name = "grpc"
 	own := objects.NewService("", port).Families(lab.IPv4)
@@ -262,7 +262,7 @@ func TestAgentsFindReplicasWithoutDNSOrClusterIPs(t *testing.T) {
 		s.Apply(own.Backed(endpoints...)...)
 	}
 	discover := func(node *lab.Node) *lab.Process {
-		return s.StartProxyAs(rig.Switchyard, s.mode, node, "--kubeconfig="+s.API.Kubeconfig)
+		return s.StartProxyAs(harness.Switchyard, s.mode, node, "--kubeconfig="+s.API.Kubeconfig)
 	}
 
 	late := s.AddNode("late")
@@ -300,7 +300,7 @@ func TestAgentsFindReplicasWithoutDNSOrClusterIPs(t *testing.T) {
 }
 
 func TestChurnAndRestartsCostAgentsAndTheAPIServerLittle(t *testing.T) {
-	s := newStage(t, rig.APIServer)
+	s := newStage(t, harness.APIServer)
 	headless, foreign := objects.NewService("headless"), objects.NewService("foreign").Label("service.kubernetes.io/service-proxy-name", "other")
 	headless.Spec.ClusterIP, headless.Spec.ClusterIPs = corev1.ClusterIPNone, []string{corev1.ClusterIPNone}
 	replica := s.startReplicas(1, gated)[0]

@@ -14,10 +14,10 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 )
 
 var (
@@ -49,7 +49,7 @@ type chaos struct {
 }
 
 func TestChaos(t *testing.T) {
-	s := newStage(t, rig.APIServer)
+	s := newStage(t, harness.APIServer)
 	c := &chaos{
 		stage: s, random: rand.New(rand.NewPCG(*seed, 0)), nodes: []*lab.Node{s.node, s.AddNode("second")},
 		still: objects.NewService("still", objects.Port(lab.UDP, 53, objects.PodPort)),
@@ -59,7 +59,7 @@ func TestChaos(t *testing.T) {
 	c.pods = []*lab.Pod{s.a, s.b, s.c, s.AddPod(c.nodes[1], "d")}
 	for i := range 4 {
 		c.passing = append(c.passing, objects.NewService(fmt.Sprint("passing-", i)).Families(lab.IPv4))
-		s.Apply(c.passing[i].Backed()...) // so that the rig removes them at the end
+		s.Apply(c.passing[i].Backed()...) // so that the harness removes them at the end
 	}
 	s.Apply(slices.Concat(c.still.BackedBy(c.pods...), c.clock.BackedBy(s.a))...)
 	s.startReplicas(2, gated)
@@ -242,7 +242,7 @@ func (c *chaos) expectKernelsToMatchTheAPIServer() {
 	}
 
 	// Packets cannot show a leftover that nothing leads to, but the agent's own reading can.
-	fleet := rig.Inspect(c.t, c.replicas[0].Address)
+	fleet := harness.Inspect(c.t, c.replicas[0].Address)
 	for _, node := range c.nodes {
 		fleet.AwaitState(node.Name, pb.NodeState_NODE_STATE_IN_SYNC)
 		c.eventually(func() error {
@@ -258,9 +258,9 @@ func (c *chaos) expectKernelsToMatchTheAPIServer() {
 	}
 }
 
-func (c *chaos) wantOf(slice discoveryv1.EndpointSlice, family lab.Family) rig.Want {
+func (c *chaos) wantOf(slice discoveryv1.EndpointSlice, family lab.Family) harness.Want {
 	pods := slices.DeleteFunc(slices.Clone(c.pods), func(pod *lab.Pod) bool {
 		return !slices.ContainsFunc(slice.Endpoints, func(e discoveryv1.Endpoint) bool { return e.Addresses[0] == pod.IP[family].String() })
 	})
-	return rig.Reaches(pods...).OnPort(uint16(*slice.Ports[0].Port))
+	return harness.Reaches(pods...).OnPort(uint16(*slice.Ports[0].Port))
 }

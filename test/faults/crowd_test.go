@@ -12,12 +12,12 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
-	"github.com/switchyard-proxy/switchyard/internal/lab/simulated"
 	"github.com/switchyard-proxy/switchyard/internal/state"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
+	"github.com/switchyard-proxy/switchyard/test/lab/simulated"
 )
 
 // startFleet starts simulated agents, and waits until the stage's replicas serve them.
@@ -64,9 +64,9 @@ func (s *stage) peakMegabytes(process *lab.Process) int {
 }
 
 func TestACrowdReturnsToOneReplicaAndThenSpreads(t *testing.T) {
-	s := newSolitaryStage(t, rig.Manifests)
+	s := newSolitaryStage(t, harness.Manifests)
 	s.mode = proxy.NFTables // the quickest to load, and the kernel is not the point
-	s.addServices(1000, s.AddFarm("farm", s.node))
+	s.addServices(1000, s.AddFakePods("farm", s.node))
 	replicas := s.startReplicas(2, direct)
 	s.startAgent()
 	fleet := s.startFleet(manyAgents, simulated.Options{})
@@ -102,7 +102,7 @@ func TestACrowdReturnsToOneReplicaAndThenSpreads(t *testing.T) {
 }
 
 func TestAStoppingReplicaLetsItsAgentsGoAtAPace(t *testing.T) {
-	s := newSolitaryStage(t, rig.Manifests)
+	s := newSolitaryStage(t, harness.Manifests)
 	s.startReplicas(2, direct)
 	s.startAgent()
 	leaving, others := s.following()
@@ -141,14 +141,14 @@ func wideService(name string, ports int) *objects.Service {
 // little to be compressed.
 type ballast struct {
 	service *objects.Service
-	farm    *rig.Farm
+	farm    *harness.FakePods
 	round   int
 }
 
 const ballastEndpoints = 40
 
 func (s *stage) newBallast() *ballast {
-	b := &ballast{service: wideService("ballast", 16), farm: s.AddFarm("farm")}
+	b := &ballast{service: wideService("ballast", 16), farm: s.AddFakePods("farm")}
 	s.Apply(b.service)
 	return b
 }
@@ -159,7 +159,7 @@ func (b *ballast) next() []objects.Object {
 }
 
 func TestAgentsThatStopReadingCostBoundedMemory(t *testing.T) {
-	s := newStage(t, rig.Manifests)
+	s := newStage(t, harness.Manifests)
 	ballast := s.newBallast()
 	replica := s.startReplicas(1, direct)[0]
 	// Their connections stay alive, so nothing but the bound protects the replica.
@@ -206,11 +206,11 @@ func TestAgentsThatStopReadingCostBoundedMemory(t *testing.T) {
 }
 
 func TestHugeServicesNeedNoRaisedLimits(t *testing.T) {
-	s := newStage(t, rig.Manifests)
+	s := newStage(t, harness.Manifests)
 	s.mode = proxy.NFTables // the quickest to load, and the kernel is not the point
-	farm := s.AddFarm("farm", s.node)
+	farm := s.AddFakePods("farm", s.node)
 	var all []objects.Object
-	var checks []rig.Check
+	var checks []harness.Check
 	endpoints := len(lab.Families) // web's
 	for i, size := range hugeServices {
 		service := wideService(fmt.Sprint("huge-", i), size[0])
@@ -219,7 +219,7 @@ func TestHugeServicesNeedNoRaisedLimits(t *testing.T) {
 			all = append(all, service.Slices(fmt.Sprint(first), farm.Endpoints(first, 100)...)...)
 		}
 		targets := service.Targets(objects.ClusterIP, s.node.IP[lab.IPv4])
-		checks = append(checks, rig.Check{From: s.client, To: targets[len(targets)-1], Want: rig.ReachesHost(farm.Host)})
+		checks = append(checks, harness.Check{From: s.client, To: targets[len(targets)-1], Want: harness.ReachesHost(farm.Host)})
 	}
 	s.applyInBulk(all)
 	replica := s.startReplicas(1, direct)[0]

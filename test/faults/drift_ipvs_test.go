@@ -7,7 +7,7 @@ import (
 
 	"github.com/moby/ipvs"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab"
 )
 
 func init() {

@@ -15,9 +15,9 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/rest"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/apiserver"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/apiserver"
 )
 
 // gate relays one replica's requests to the real API server. It counts them,
@@ -65,11 +65,11 @@ func classify(r *http.Request) request {
 func newGate(t *testing.T, host *lab.Host, api *apiserver.Server) *gate {
 	t.Helper()
 	target, err := url.Parse(api.URL)
-	rig.Must(t, err)
+	harness.Must(t, err)
 	transport, err := rest.TransportFor(api.Config)
-	rig.Must(t, err)
+	harness.Must(t, err)
 	listener, err := host.Net.Listen("tcp", "127.0.0.1:0")
-	rig.Must(t, err)
+	harness.Must(t, err)
 	g := &gate{
 		url: "http://" + listener.Addr().String(), changed: make(chan struct{}),
 		counts: map[request]int{}, watches: map[*http.Request]context.CancelFunc{},

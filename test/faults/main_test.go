@@ -5,14 +5,14 @@ import (
 	"runtime"
 	"testing"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab/netns"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab/netns"
 )
 
-var options = rig.Flags()
+var options = harness.Flags()
 
 func TestMain(m *testing.M) {
-	options.Source = rig.Manifests
+	options.Source = harness.Manifests
 	// Some faults take a quarter of a minute just to be noticed.
 	_ = flag.Set("patience", "1m")
 	// Tests mostly wait, so more can run at once than there are processors.

@@ -4,10 +4,10 @@ import (
 	"fmt"
 	"testing"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 )
 
 func TestAChangeSurvivesTheDeathOfEitherReplica(t *testing.T) {
@@ -29,12 +29,12 @@ func TestAChangeSurvivesTheDeathOfEitherReplica(t *testing.T) {
 }
 
 func TestAnAgentThatIsUpToDateMovesForAlmostNothing(t *testing.T) {
-	s := newStage(t, rig.Manifests)
-	farm := s.AddFarm("farm", s.node)
+	s := newStage(t, harness.Manifests)
+	farm := s.AddFakePods("farm", s.node)
 	last := s.addServices(manyServices, farm)
 	s.startReplicas(2, direct)
 	s.startAgent()
-	s.Expect(s.client, last.Target(lab.IPv4), rig.ReachesHost(farm.Host))
+	s.Expect(s.client, last.Target(lab.IPv4), harness.ReachesHost(farm.Host))
 	current, others := s.following()
 	onTheWire := func() uint64 {
 		n, err := s.node.BytesReceived()
@@ -66,7 +66,7 @@ func TestAnAgentLeavesAStreamThatHasGoneSilent(t *testing.T) {
 			s.startReplicas(2, direct)
 			s.startAgent()
 			current, others := s.following()
-			fleet := rig.Inspect(t, others[0].Address)
+			fleet := harness.Inspect(t, others[0].Address)
 			fleet.AwaitState(s.node.Name, pb.NodeState_NODE_STATE_IN_SYNC)
 
 			traffic := s.startTraffic()
@@ -85,7 +85,7 @@ func TestNobodyShowsASilentStreamAsHealthy(t *testing.T) {
 	s.startReplicas(2, direct)
 	s.startAgent()
 	current, others := s.following()
-	own, peers := rig.Inspect(t, current.Address), rig.Inspect(t, others[0].Address)
+	own, peers := harness.Inspect(t, current.Address), harness.Inspect(t, others[0].Address)
 	peers.AwaitState(s.node.Name, pb.NodeState_NODE_STATE_IN_SYNC)
 	doubted := func(n *pb.NodeStatus) bool {
 		return !n.GetHealthy() && (n.GetState() == pb.NodeState_NODE_STATE_STALE || n.GetState() == pb.NodeState_NODE_STATE_DISCONNECTED)
@@ -134,7 +134,7 @@ func (s *stage) expectGone(service *objects.Service) {
 }
 
 func TestAFrozenAndAThrottledAgentSlowOnlyThemselves(t *testing.T) {
-	s := newStage(t, rig.Manifests)
+	s := newStage(t, harness.Manifests)
 	frozen, throttled := s.AddNode("frozen"), s.AddNode("throttled")
 	ballast := s.newBallast()
 	replica := s.startReplicas(1, direct)[0]
@@ -159,7 +159,7 @@ func TestAFrozenAndAThrottledAgentSlowOnlyThemselves(t *testing.T) {
 	})
 	s.backWeb(s.c)
 	s.expectWeb(s.c)
-	fleet := rig.Inspect(t, replica.Address)
+	fleet := harness.Inspect(t, replica.Address)
 	fleet.AwaitState(s.node.Name, pb.NodeState_NODE_STATE_IN_SYNC)
 	for _, node := range []*lab.Node{frozen, throttled} {
 		status, err := fleet.Node(node.Name)

@@ -12,11 +12,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 func TestAgentRestartAdoptsTheKernelAndWritesNothing(t *testing.T) {
@@ -31,7 +31,7 @@ func TestAgentRestartAdoptsTheKernelAndWritesNothing(t *testing.T) {
 	// After changes, the kernel's order is no longer the one that a fresh start would give.
 	s.Apply(spread.BackedBy(s.a, s.b, s.c)...)
 	s.expect(s.client, spread, s.a, s.b, s.c)
-	fleet := rig.Inspect(t, replica.Address)
+	fleet := harness.Inspect(t, replica.Address)
 	fleet.AwaitState(s.node.Name, pb.NodeState_NODE_STATE_IN_SYNC)
 
 	flow, err := s.client.StartFlow(s.web.Target(lab.IPv4), trafficInterval)

@@ -6,14 +6,14 @@ import (
 
 	"google.golang.org/protobuf/types/known/durationpb"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab/simulated"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab/simulated"
 )
 
 func TestTheFleetViewTellsEachConditionOfAnAgent(t *testing.T) {
-	s := newStage(t, rig.Manifests)
-	fleet := rig.Inspect(t, s.startReplicas(1, direct)[0].Address)
+	s := newStage(t, harness.Manifests)
+	fleet := harness.Inspect(t, s.startReplicas(1, direct)[0].Address)
 	agent := simulated.Start(t.Context(), simulated.Options{Node: s.node.Name, Replicas: s.addresses()})
 	defer agent.Stop()
 	confirms := func(patience time.Duration) bool {

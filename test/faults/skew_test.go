@@ -12,12 +12,12 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 // future is a field number, an enum value and a capability that no release has.
@@ -55,7 +55,7 @@ func (s *stage) startPuppet() *puppet {
 	pb.RegisterFeedServer(server, p)
 	go func() { _ = server.Serve(listener) }()
 	s.t.Cleanup(server.Stop)
-	s.agent = s.StartProxyAs(rig.Switchyard, s.mode, s.node, "--control-plane="+listener.Addr().String())
+	s.agent = s.StartProxyAs(harness.Switchyard, s.mode, s.node, "--control-plane="+listener.Addr().String())
 	return p
 }
 
@@ -152,7 +152,7 @@ func (s *stage) futureEntry(service *objects.Service, edit func(*pb.ServiceRecor
 }
 
 func TestAnAgentServesWhatItUnderstandsOfALaterRelease(t *testing.T) {
-	s := newStage(t, rig.Manifests)
+	s := newStage(t, harness.Manifests)
 	puppet, guarded := s.startPuppet(), objects.NewService("guarded")
 	web := s.futureEntry(s.web, nil)
 	c := puppet.answer()
@@ -197,7 +197,7 @@ func (p *puppet) redial(c *call) *call {
 }
 
 func TestAnUpdateThatIsCutShortOrWrongRemovesNothing(t *testing.T) {
-	s := newStage(t, rig.Manifests)
+	s := newStage(t, harness.Manifests)
 	puppet, good := s.startPuppet(), wholeLayer(s.futureEntry(s.web, nil))
 	c := puppet.answer()
 	c.say(commit(1), good)
@@ -237,7 +237,7 @@ func TestAnUpdateThatIsCutShortOrWrongRemovesNothing(t *testing.T) {
 
 func TestUnderChurnAnAgentReportsAsSeldomAsItIsAsked(t *testing.T) {
 	const period, burst = 5 * time.Second, 2
-	s := newStage(t, rig.Manifests)
+	s := newStage(t, harness.Manifests)
 	c, layer := s.startPuppet().answer(), wholeLayer(s.futureEntry(s.web, nil))
 	s.must(c.Send(&pb.WatchResponse{Heartbeat: &pb.Heartbeat{ReportPeriod: durationpb.New(period)}}))
 	c.say(commit(1), layer)
@@ -255,8 +255,8 @@ func TestUnderChurnAnAgentReportsAsSeldomAsItIsAsked(t *testing.T) {
 }
 
 func TestAReplicaServesAnAgentOfALaterRelease(t *testing.T) {
-	s := newStage(t, rig.Manifests)
-	fleet := rig.Inspect(t, s.startReplicas(1, direct)[0].Address)
+	s := newStage(t, harness.Manifests)
+	fleet := harness.Inspect(t, s.startReplicas(1, direct)[0].Address)
 	stream, err := pb.NewFeedClient(fleet.Conn).Watch(t.Context())
 	s.must(err)
 	send := func(request *pb.WatchRequest) { s.must(stream.Send(fromTheFuture(request))) }

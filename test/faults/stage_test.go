@@ -11,16 +11,16 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 // stage is a node with three pods and a client, and the Service web, which
 // starts out backed by a. A test adds replicas and an agent.
 type stage struct {
-	*rig.Cluster
+	*harness.Cluster
 	t        *testing.T
 	mode     proxy.Mode
 	replicas []*replica
@@ -28,7 +28,7 @@ type stage struct {
 
 	node    *lab.Node
 	agent   *lab.Process
-	metrics rig.Metrics // the agent's
+	metrics harness.Metrics // the agent's
 	client  *lab.Host
 	a, b, c *lab.Pod
 	web     *objects.Service
@@ -36,29 +36,29 @@ type stage struct {
 
 type replica struct {
 	*proxy.ControlPlane
-	metrics rig.Metrics
+	metrics harness.Metrics
 	// gate, if any, stands between it and the API server.
 	gate *gate
 }
 
 // newStage also lets the test run beside others.
-func newStage(t *testing.T, source rig.Source) *stage {
+func newStage(t *testing.T, source harness.Source) *stage {
 	t.Helper()
 	t.Parallel()
 	return newSolitaryStage(t, source)
 }
 
 // newSolitaryStage is for a crowd, which takes most of the process's file descriptors.
-func newSolitaryStage(t *testing.T, source rig.Source) *stage {
+func newSolitaryStage(t *testing.T, source harness.Source) *stage {
 	t.Helper()
 	s := &stage{t: t, mode: options.Mode, web: objects.NewService("web")}
-	if cluster := (rig.Options{Source: source, Replicas: rig.NoReplicas}); source == rig.APIServer {
-		s.Cluster = rig.Shared(t, cluster)
+	if cluster := (harness.Options{Source: source, Replicas: harness.NoReplicas}); source == harness.APIServer {
+		s.Cluster = harness.Shared(t, cluster)
 	} else {
-		s.Cluster = rig.New(t, cluster)
+		s.Cluster = harness.New(t, cluster)
 	}
 	s.node = s.AddNode("node")
-	s.metrics, s.client = rig.AgentMetrics(t, s.node), s.AddPod(s.node, "client").Host
+	s.metrics, s.client = harness.AgentMetrics(t, s.node), s.AddPod(s.node, "client").Host
 	s.a, s.b, s.c = s.AddPod(s.node, "a"), s.AddPod(s.node, "b"), s.AddPod(s.node, "c")
 	s.Apply(s.web.BackedBy(s.a)...)
 	return s
@@ -66,12 +66,12 @@ func newSolitaryStage(t *testing.T, source rig.Source) *stage {
 
 func (s *stage) must(err error) {
 	s.t.Helper()
-	rig.Must(s.t, err)
+	harness.Must(s.t, err)
 }
 
 func (s *stage) eventually(try func() error) {
 	s.t.Helper()
-	rig.Eventually(s.t, try)
+	harness.Eventually(s.t, try)
 }
 
 // replicaKind says how replicas are set up.
@@ -111,7 +111,7 @@ func (s *stage) startReplicas(count int, kind replicaKind) []*replica {
 		var err error
 		r.ControlPlane, err = proxy.StartControlPlane(host, flags...)
 		s.must(err)
-		r.metrics, s.replicas = rig.ReplicaMetrics(s.t, r.ControlPlane), append(s.replicas, r)
+		r.metrics, s.replicas = harness.ReplicaMetrics(s.t, r.ControlPlane), append(s.replicas, r)
 	}
 	for _, r := range s.replicas {
 		s.awaitReady(r)
@@ -150,7 +150,7 @@ func (s *stage) addresses() (addresses []string) {
 // startAgentOn starts an agent that is told of the stage's replicas. It does not wait.
 func (s *stage) startAgentOn(node *lab.Node, flags ...string) *lab.Process {
 	s.t.Helper()
-	return s.StartProxyAs(rig.Switchyard, s.mode, node, append(flags, "--control-plane="+strings.Join(s.addresses(), ","))...)
+	return s.StartProxyAs(harness.Switchyard, s.mode, node, append(flags, "--control-plane="+strings.Join(s.addresses(), ","))...)
 }
 
 // startAgent starts the stage's own agent, and waits until web works.
@@ -186,7 +186,7 @@ func (s *stage) awaitLog(process *lab.Process, text string) {
 	})
 }
 
-func (s *stage) awaitMetric(metrics rig.Metrics, want float64, name string, labels ...string) {
+func (s *stage) awaitMetric(metrics harness.Metrics, want float64, name string, labels ...string) {
 	s.t.Helper()
 	s.eventually(func() error {
 		got, err := metrics.Read(name, labels...)
@@ -214,7 +214,7 @@ func (s *stage) expect(from *lab.Host, service *objects.Service, pods ...*lab.Po
 	for _, family := range lab.Families {
 		// A probe that comes before the rules is lost, and these do not wait long for it.
 		s.eventually(func() error { return from.Probe(service.Target(family), glance).Err })
-		s.Expect(from, service.Target(family), rig.Reaches(pods...))
+		s.Expect(from, service.Target(family), harness.Reaches(pods...))
 	}
 }
 
@@ -225,7 +225,7 @@ const glance = 250 * time.Millisecond
 func (s *stage) expectUnanswered(from *lab.Host, target lab.Target) {
 	s.t.Helper()
 	s.eventually(func() error {
-		if got := from.Probe(target, rig.Silence); got.Outcome == lab.Reached {
+		if got := from.Probe(target, harness.Silence); got.Outcome == lab.Reached {
 			return fmt.Errorf("from %s to %s: %s, want no answer", from, target, got)
 		}
 		return nil
@@ -337,7 +337,7 @@ func (s *stage) applyInBulk(all []objects.Object) {
 }
 
 // addServices adds IPv4 Services of five endpoints each, and returns the last.
-func (s *stage) addServices(count int, farm *rig.Farm) (last *objects.Service) {
+func (s *stage) addServices(count int, farm *harness.FakePods) (last *objects.Service) {
 	s.t.Helper()
 	var all []objects.Object
 	for i := range count {

@@ -15,12 +15,12 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/apiserver"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
 	"github.com/switchyard-proxy/switchyard/internal/trust"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/apiserver"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 const systemNamespace = "kube-system"
@@ -34,16 +34,16 @@ type guarded struct {
 }
 
 func newGuarded(t *testing.T) guarded {
-	// Naming kube-proxy keeps the rig from starting replicas of its own.
-	g := guarded{stage: stage{rig.New(t, rig.Options{Proxy: rig.KubeProxy}), t}}
+	// Naming kube-proxy keeps the harness from starting replicas of its own.
+	g := guarded{stage: stage{harness.New(t, harness.Options{Proxy: harness.KubeProxy}), t}}
 	g.node = g.AddNode("node-a")
 	own := g.account("switchyard-controlplane", trust.Audience, may("switchyard-proxy.github.io", "replicas", "get"))
 	var err error
 	g.replica, err = proxy.StartControlPlane(g.AddHost("replica"), "--insecure=false", "--kubeconfig="+g.API.Kubeconfig, "--token-file="+g.file("token", own))
-	rig.Must(t, err)
+	harness.Must(t, err)
 	g.Apply(ownService().Backed(objects.Endpoint{IP: g.replica.Host.IP})...)
-	rig.Must(t, g.replica.AwaitReady(t.Context()))
-	rig.Eventually(t, func() error {
+	harness.Must(t, g.replica.AwaitReady(t.Context()))
+	harness.Eventually(t, func() error {
 		published, err := g.API.Client.CoreV1().ConfigMaps(systemNamespace).Get(t.Context(), "switchyard-ca", metav1.GetOptions{})
 		g.caFile = g.file("ca.crt", published.Data[trust.CAKey])
 		return err
@@ -59,20 +59,20 @@ func may(group, resource string, verbs ...string) rbacv1.PolicyRule {
 func (g guarded) account(name, audience string, rules ...rbacv1.PolicyRule) string {
 	ctx, meta, rbac := g.t.Context(), metav1.ObjectMeta{Name: name}, g.API.Client.RbacV1()
 	_, err := rbac.ClusterRoles().Create(ctx, &rbacv1.ClusterRole{ObjectMeta: meta, Rules: rules}, metav1.CreateOptions{})
-	rig.Must(g.t, err)
+	harness.Must(g.t, err)
 	_, err = rbac.ClusterRoleBindings().Create(ctx, &rbacv1.ClusterRoleBinding{
 		ObjectMeta: meta, RoleRef: rbacv1.RoleRef{Kind: "ClusterRole", Name: name},
 		Subjects: []rbacv1.Subject{{Kind: "ServiceAccount", Namespace: systemNamespace, Name: name}},
 	}, metav1.CreateOptions{})
-	rig.Must(g.t, err)
+	harness.Must(g.t, err)
 	token, err := g.API.Token(ctx, apiserver.TokenRequest{Namespace: systemNamespace, Account: name, Audience: audience})
-	rig.Must(g.t, err)
+	harness.Must(g.t, err)
 	return token
 }
 
 func (g guarded) file(name, content string) string {
 	path := filepath.Join(g.Lab.Dir, name)
-	rig.Must(g.t, os.WriteFile(path, []byte(content), 0o600))
+	harness.Must(g.t, os.WriteFile(path, []byte(content), 0o600))
 	return path
 }
 
@@ -80,13 +80,13 @@ func (g guarded) file(name, content string) string {
 // context for each of these users. Those contexts have the namespace kube-system.
 func (g guarded) kubeconfig(users map[string]*clientcmdapi.AuthInfo) string {
 	config, err := clientcmd.LoadFromFile(g.API.Kubeconfig)
-	rig.Must(g.t, err)
+	harness.Must(g.t, err)
 	for name, user := range users {
 		config.AuthInfos[name] = user
 		config.Contexts[name] = &clientcmdapi.Context{Cluster: config.Contexts[config.CurrentContext].Cluster, AuthInfo: name, Namespace: systemNamespace}
 	}
 	document, err := clientcmd.Write(*config)
-	rig.Must(g.t, err)
+	harness.Must(g.t, err)
 	return "--kubeconfig=" + g.file("kubeconfig", string(document))
 }
 
@@ -109,7 +109,7 @@ func TestCredentialsAndRoutesComeThroughTheKubeconfig(t *testing.T) {
 	const fleet = "node-a no agent"
 
 	// The account for TokenRequest does not exist yet, so these use their own tokens.
-	rig.Eventually(t, func() error {
+	harness.Eventually(t, func() error {
 		return switchyard("status", kubeconfig, "--context=bearer").check(badNews, fleet, "1 of 1 node Fleet")
 	})
 	switchyard("status", kubeconfig, "--context=plugin").want(badNews, fleet)
@@ -119,7 +119,7 @@ func TestCredentialsAndRoutesComeThroughTheKubeconfig(t *testing.T) {
 	// With another CA, the replica may be another cluster's, and must not see that token.
 	switchyard("status", kubeconfig, "--context=bearer", "--ca-file="+g.caFile).want(noReply, "no token that may be shown")
 	lent := g.account("switchyard-inspect", trust.Audience, inspect)
-	rig.Eventually(t, func() error { return switchyard("status", kubeconfig).check(badNews, fleet) })
+	harness.Eventually(t, func() error { return switchyard("status", kubeconfig).check(badNews, fleet) })
 
 	direct, ca := "--control-plane="+g.replica.Address, "--ca-file="+g.caFile
 	switchyard("status", direct, ca, "--token="+lent).want(badNews, fleet)
@@ -136,7 +136,7 @@ func TestCredentialsAndRoutesComeThroughTheKubeconfig(t *testing.T) {
 	hidden := g.AddHost("hidden")
 	slice := ownService().Slice("main", lab.IPv4, objects.Endpoint{IP: hidden.IP})
 	slice.Endpoints[0].TargetRef = &corev1.ObjectReference{Kind: "Pod", Namespace: systemNamespace, Name: g.runKubelet()}
-	rig.Must(t, hidden.Remove())
+	harness.Must(t, hidden.Remove())
 	g.Apply(slice)
 	switchyard("snapshot", "node-a", kubeconfig).want(well, "kube-system/switchyard:grpc")
 	switchyard("status", kubeconfig, "--port-forward", "--context=bearer").want(noReply, "port-forward to pod", "forbidden")
@@ -148,7 +148,7 @@ func (g guarded) expectDashboard(name string, flags ...string) {
 	t, host := g.t, g.AddHost(name)
 	t.Helper()
 	process, err := host.Start(command(t, append(flags, "dashboard")...))
-	rig.Must(t, err)
+	harness.Must(t, err)
 	awaitPrinted(t, process, "Ctrl-C")
 	address := regexp.MustCompile(`http://\S+`).FindString(process.Log())
 	for path, phrase := range map[string]string{"": "<title>", "api/v1/nodes": "NODE_STATE_NO_AGENT"} {
@@ -160,5 +160,5 @@ func (g guarded) expectDashboard(name string, flags ...string) {
 	if bare, err := host.Request(t.Context(), http.MethodGet, g.replica.URL+"/api/v1/nodes"); err != nil || bare.Status != http.StatusUnauthorized {
 		t.Fatalf("without the command, want a refusal; got %v, %v", bare, err)
 	}
-	rig.Must(t, process.Stop())
+	harness.Must(t, process.Stop())
 }

@@ -10,10 +10,10 @@ import (
 	"github.com/moby/ipvs"
 	"golang.org/x/sys/unix"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 func TestExplainGivesEachReason(t *testing.T) {
@@ -57,12 +57,12 @@ func TestExplainGivesEachReason(t *testing.T) {
 
 	for _, c := range cases {
 		explain("service/"+c.service.Name).want(well, append(c.phrases, used(c.reached), "("+options.Mode.ProxyMode()+")", "agrees")...)
-		s.Expect(here.Host, c.service.Target(lab.IPv4), rig.Reaches(c.reached))
+		s.Expect(here.Host, c.service.Target(lab.IPv4), harness.Reaches(c.reached))
 	}
 	contested := first.Targets(objects.ExternalIP, here.IP[lab.IPv4])[0]
 	t.Log(explain(contested.Address.String()).want(well, "Service default/first", used(near),
 		"Service default/second", "it belongs to Service default/first", out(far, "the Service lost this address")))
-	s.Expect(here.Host, contested, rig.Reaches(near))
+	s.Expect(here.Host, contested, harness.Reaches(near))
 
 	explain("service/absent").want(noReply, "does not exist")
 	explain("10.96.99.99:80").want(noReply, "is no Service's address")
@@ -73,7 +73,7 @@ func TestExplainGivesEachReason(t *testing.T) {
 	victim := objects.NewService("victim")
 	s.Apply(victim.BackedBy(third)...)
 	t.Log(explain("service/conditions").want(well))
-	rig.Eventually(t, func() error { return explain("service/victim").check(well, used(third), "agrees") })
+	harness.Eventually(t, func() error { return explain("service/victim").check(well, used(third), "agrees") })
 	deleteByHand(t, here, victim.Target(lab.IPv4).Address, third.Addr(objects.PodPort))
 	t.Log(explain("service/victim").want(badNews, "differs: IPv4:").without("agrees", "IPv6:"))
 	explain("service/conditions").want(well, "agrees")
@@ -84,7 +84,7 @@ func deleteByHand(t *testing.T, node *lab.Node, frontend, endpoint netip.AddrPor
 	t.Helper()
 	tool := func(program string, args ...string) string {
 		output, err := node.Run(program, args...)
-		rig.Must(t, err)
+		harness.Must(t, err)
 		return output
 	}
 	find := func(listing, pattern string) []string {
@@ -96,7 +96,7 @@ func deleteByHand(t *testing.T, node *lab.Node, frontend, endpoint netip.AddrPor
 	}
 	switch options.Mode {
 	case proxy.IPVS:
-		rig.Must(t, node.Net.Do(func() error {
+		harness.Must(t, node.Net.Do(func() error {
 			handle, err := ipvs.New("")
 			if err != nil {
 				return err
@@ -119,18 +119,18 @@ func deleteByHand(t *testing.T, node *lab.Node, frontend, endpoint netip.AddrPor
 // Two replicas with manifests of their own stand for one that lags.
 func TestExplainDoesNotVouchForAViewThatTheNodeLacks(t *testing.T) {
 	t.Parallel()
-	s := newStage(t, rig.Manifests, 1)
+	s := newStage(t, harness.Manifests, 1)
 	node, web := s.AddNode("node-a"), objects.NewService("web")
 	s.Apply(web.BackedBy(s.AddPod(node, "old"))...)
 	s.join(node, options.Mode, 0)
 	s.await(0, web)
 
 	ahead, err := objects.NewManifests(t.TempDir() + "/manifests")
-	rig.Must(t, err)
-	rig.Must(t, ahead.Apply(t.Context(), web.BackedBy(s.AddPod(node, "new"))...))
+	harness.Must(t, err)
+	harness.Must(t, ahead.Apply(t.Context(), web.BackedBy(s.AddPod(node, "new"))...))
 	replica, err := proxy.StartControlPlane(s.AddHost("ahead"), "--manifests="+ahead.Dir, "--peers="+s.ControlPlanes[0].Address)
-	rig.Must(t, err)
-	rig.Must(t, replica.AwaitReady(t.Context()))
+	harness.Must(t, err)
+	harness.Must(t, replica.AwaitReady(t.Context()))
 	run(t, command(t, "explain", "--node=node-a", "svc/web", "--insecure", "--control-plane="+replica.Address)).
 		want(badNews, "holds another version").without("agrees")
 }

@@ -13,11 +13,11 @@ import (
 	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/apiserver"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
 	"github.com/switchyard-proxy/switchyard/internal/trust"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/apiserver"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 const deploymentName = "switchyard-controlplane"
@@ -49,10 +49,10 @@ type install struct {
 
 func newInstall(t *testing.T, rights ...rbacv1.PolicyRule) install {
 	t.Parallel()
-	i := install{guarded: guarded{stage: stage{rig.New(t, rig.Options{Mode: options.Mode, Replicas: rig.NoReplicas}), t}}}
+	i := install{guarded: guarded{stage: stage{harness.New(t, harness.Options{Mode: options.Mode, Replicas: harness.NoReplicas}), t}}}
 	var err error
 	i.replicaKubeconfig, err = i.API.KubeconfigFor(i.account("replica", "", append(rights, basicRights...)...))
-	rig.Must(t, err)
+	harness.Must(t, err)
 	return i
 }
 
@@ -60,13 +60,13 @@ func newInstall(t *testing.T, rights ...rbacv1.PolicyRule) install {
 func (i install) startReplica(host *lab.Host, pod string, flags ...string) *proxy.ControlPlane {
 	i.t.Helper()
 	program, err := lab.FindSwitchyardProgram("switchyard-controlplane")
-	rig.Must(i.t, err)
+	harness.Must(i.t, err)
 	cmd := host.Command(program, append([]string{"--insecure", "--name=" + host.Name, "--kubeconfig=" + i.replicaKubeconfig}, flags...)...)
 	cmd.Env = append(os.Environ(), "POD_NAME="+pod, "NODE_NAME="+host.Name)
 	process, err := host.Start(cmd)
-	rig.Must(i.t, err)
+	harness.Must(i.t, err)
 	replica := &proxy.ControlPlane{Process: process, Address: host.Addr(proxy.GRPCPort).String(), URL: "http://" + host.Addr(proxy.HTTPPort).String()}
-	rig.Must(i.t, replica.AwaitReady(i.t.Context()))
+	harness.Must(i.t, replica.AwaitReady(i.t.Context()))
 	return replica
 }
 
@@ -78,7 +78,7 @@ func (i install) switchyard(args ...string) outcome {
 
 func (i install) awaitStatus(status int, phrases ...string) {
 	i.t.Helper()
-	rig.Eventually(i.t, func() error { return i.switchyard("status").check(status, phrases...) })
+	harness.Eventually(i.t, func() error { return i.switchyard("status").check(status, phrases...) })
 }
 
 // addDeployment asks for two replicas.
@@ -94,7 +94,7 @@ func (i install) addDeployment() {
 			},
 		},
 	}, metav1.CreateOptions{})
-	rig.Must(i.t, err)
+	harness.Must(i.t, err)
 }
 
 func (i install) scale(replicas int32) {
@@ -102,7 +102,7 @@ func (i install) scale(replicas int32) {
 	_, err := i.API.Client.AppsV1().Deployments(systemNamespace).UpdateScale(i.t.Context(), deploymentName, &autoscalingv1.Scale{
 		ObjectMeta: metav1.ObjectMeta{Name: deploymentName}, Spec: autoscalingv1.ScaleSpec{Replicas: replicas},
 	}, metav1.UpdateOptions{})
-	rig.Must(i.t, err)
+	harness.Must(i.t, err)
 }
 
 func bootstrapSlice(family lab.Family) *discoveryv1.EndpointSlice {
@@ -120,12 +120,12 @@ func (i install) addBootstrapSlices() {
 func (i install) sliceRequests() (total int) {
 	i.t.Helper()
 	page, err := i.API.Client.CoreV1().RESTClient().Get().AbsPath("/metrics").DoRaw(i.t.Context())
-	rig.Must(i.t, err)
+	harness.Must(i.t, err)
 	for line := range strings.Lines(string(page)) {
 		if strings.HasPrefix(line, "apiserver_request_total{") && strings.Contains(line, `resource="endpointslices",scope="resource"`) {
 			var count int
 			_, err := fmt.Sscan(line[strings.LastIndex(line, " "):], &count)
-			rig.Must(i.t, err)
+			harness.Must(i.t, err)
 			total += count
 		}
 	}
@@ -136,6 +136,6 @@ func (i install) sliceRequests() (total int) {
 func (i install) startSecureAgent(node *lab.Node) {
 	i.t.Helper()
 	token, err := i.API.Token(i.t.Context(), apiserver.TokenRequest{Namespace: systemNamespace, Account: "switchyard-agent", Audience: trust.Audience, Node: node.Name})
-	rig.Must(i.t, err)
+	harness.Must(i.t, err)
 	i.StartProxy(node, "--kubeconfig="+i.API.Kubeconfig, "--insecure=false", "--token-file="+i.file(node.Name+".token", token))
 }

@@ -11,10 +11,10 @@ import (
 	"k8s.io/streaming/pkg/httpstream"
 	"k8s.io/streaming/pkg/httpstream/spdy"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/apiserver"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/apiserver"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 )
 
 // runKubelet gives the node the one part of a kubelet that the API server needs
@@ -22,7 +22,7 @@ import (
 func (g guarded) runKubelet() (pod string) {
 	const port = 10250
 	listener, err := g.node.Net.Listen("tcp", g.node.Addr(port).String())
-	rig.Must(g.t, err)
+	harness.Must(g.t, err)
 	server := &httptest.Server{Listener: listener, Config: &http.Server{Handler: http.HandlerFunc(g.forwardPorts)}}
 	server.StartTLS()
 	g.t.Cleanup(server.Close)
@@ -32,7 +32,7 @@ func (g guarded) runKubelet() (pod string) {
 	g.Apply(node)
 	// A token for a node comes with a pod there.
 	_, err = g.API.Token(g.t.Context(), apiserver.TokenRequest{Namespace: systemNamespace, Account: "replica", Node: g.node.Name})
-	rig.Must(g.t, err)
+	harness.Must(g.t, err)
 	return "replica-" + g.node.Name
 }
 

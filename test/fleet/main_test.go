@@ -10,15 +10,15 @@ import (
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/netns"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/netns"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
-var options = rig.Flags()
+var options = harness.Flags()
 
 func TestMain(m *testing.M) { netns.Main(m) }
 
@@ -33,12 +33,12 @@ var clusterCIDR = "--cluster-cidr=" + lab.PodRange.String()
 
 // stage is a cluster whose replicas know of each other through their Service.
 type stage struct {
-	*rig.Cluster
+	*harness.Cluster
 	t *testing.T
 }
 
-func newStage(t *testing.T, source rig.Source, replicas int) stage {
-	s := stage{rig.New(t, rig.Options{Mode: options.Mode, Source: source, Replicas: replicas}), t}
+func newStage(t *testing.T, source harness.Source, replicas int) stage {
+	s := stage{harness.New(t, harness.Options{Mode: options.Mode, Source: source, Replicas: replicas}), t}
 	var endpoints []objects.Endpoint
 	for _, replica := range s.ControlPlanes {
 		endpoints = append(endpoints, objects.Endpoint{IP: replica.Host.IP})
@@ -59,8 +59,8 @@ func ownService() *objects.Service {
 func (s stage) join(node *lab.Node, mode proxy.Mode, replica int, flags ...string) *lab.Process {
 	s.t.Helper()
 	agent, err := proxy.StartAgent(node, mode, s.ControlPlanes[replica:replica+1], flags...)
-	rig.Must(s.t, err)
-	rig.Inspect(s.t, s.ControlPlanes[replica].Address).AwaitNode(node.Name, func(status *pb.NodeStatus) bool {
+	harness.Must(s.t, err)
+	harness.Inspect(s.t, s.ControlPlanes[replica].Address).AwaitNode(node.Name, func(status *pb.NodeStatus) bool {
 		return status.GetState() == pb.NodeState_NODE_STATE_IN_SYNC && status.GetReplica() == s.replicaName(replica)
 	})
 	return agent
@@ -88,7 +88,7 @@ func (s stage) await(replica int, service *objects.Service) {
 func command(t *testing.T, args ...string) *exec.Cmd {
 	t.Helper()
 	program, err := lab.FindSwitchyardProgram("switchyard")
-	rig.Must(t, err)
+	harness.Must(t, err)
 	cmd := exec.Command(program, args...)
 	cmd.Env = []string{"HOME=/nonexistent"}
 	return cmd
@@ -107,7 +107,7 @@ func run(t *testing.T, cmd *exec.Cmd) outcome {
 	var stdout, stderr strings.Builder
 	cmd.Stdout, cmd.Stderr = &stdout, &stderr
 	if err := cmd.Run(); !errors.As(err, new(*exec.ExitError)) {
-		rig.Must(t, err)
+		harness.Must(t, err)
 	}
 	return outcome{t, strings.Join(cmd.Args[1:], " "), cmd.ProcessState.ExitCode(), stdout.String(), stderr.String()}
 }
@@ -132,7 +132,7 @@ func (o outcome) check(status int, phrases ...string) error {
 
 func (o outcome) want(status int, phrases ...string) outcome {
 	o.t.Helper()
-	rig.Must(o.t, o.check(status, phrases...))
+	harness.Must(o.t, o.check(status, phrases...))
 	return o
 }
 

@@ -11,10 +11,10 @@ import (
 	"github.com/google/go-cmp/cmp"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 // quietSpell is longer than a replica waits before it enters a bootstrap slice.
@@ -39,7 +39,7 @@ func (i install) awaitEntries(want ...string) {
 	slices.Sort(want)
 	ctx, cancel := context.WithTimeout(i.t.Context(), 2*time.Minute)
 	defer cancel()
-	rig.Must(i.t, lab.Poll(ctx, func() error {
+	harness.Must(i.t, lab.Poll(ctx, func() error {
 		list, err := i.API.Client.DiscoveryV1().EndpointSlices(systemNamespace).List(ctx, metav1.ListOptions{LabelSelector: "endpointslice.kubernetes.io/managed-by=switchyard"})
 		if err != nil {
 			return err
@@ -80,7 +80,7 @@ func TestAWantedReplicaThatIsAbsentIsMissing(t *testing.T) {
 	web := objects.NewService("web")
 	i.Apply(append(web.BackedBy(i.AddPod(node, "a")), ownService(), listing(one))...)
 	i.addDeployment()
-	metrics := rig.ReplicaMetrics(t, i.startReplica(one, "pod-1"))
+	metrics := harness.ReplicaMetrics(t, i.startReplica(one, "pod-1"))
 	i.startAgent(node)
 	i.awaitStatus(badNews, "Needs attention: 1 of 2 replicas", "missing-1 missing", "kube-system/switchyard-controlplane wants 2 replicas and has 1")
 	t.Log(i.switchyard("status"))
@@ -95,7 +95,7 @@ func TestAWantedReplicaThatIsAbsentIsMissing(t *testing.T) {
 	i.awaitStatus(well, "Healthy: 1 node, 2 replicas")
 	i.scale(4)
 	i.awaitStatus(badNews, "2 of 4 replicas")
-	rig.Must(t, i.API.Client.AppsV1().Deployments(systemNamespace).Delete(t.Context(), deploymentName, metav1.DeleteOptions{}))
+	harness.Must(t, i.API.Client.AppsV1().Deployments(systemNamespace).Delete(t.Context(), deploymentName, metav1.DeleteOptions{}))
 	i.awaitStatus(well, "Healthy: 1 node, 2 replicas")
 }
 
@@ -114,11 +114,11 @@ func TestAReplicaWithoutAPodIPIsFound(t *testing.T) {
 	second := i.startReplica(two, "pod-2")
 	i.awaitEntries(entry("pod-1", one, lab.IPv4), entry("pod-2", two, lab.IPv4))
 	i.switchyard("status", "--wait").want(well, "Healthy: 1 node, 2 replicas")
-	i.Expect(node.Host, web.Target(lab.IPv4), rig.Reaches(pod))
+	i.Expect(node.Host, web.Target(lab.IPv4), harness.Reaches(pod))
 	i.expectNoSliceRequests()
 
 	t.Log("A replica that stops takes itself out, and its successor listens on one IPv6 address")
-	rig.Must(t, second.Stop())
+	harness.Must(t, second.Stop())
 	i.switchyard("status").without("unreachable")
 	i.awaitEntries(entry("pod-1", one, lab.IPv4))
 	i.startReplica(two, "pod-3", fmt.Sprintf("--listen=[%s]:%d", two.IP[lab.IPv6], proxy.GRPCPort))
@@ -146,11 +146,11 @@ func TestTheEntryOfADeadReplicaGoes(t *testing.T) {
 	second := i.startReplica(two, "pod-2")
 	i.awaitEntries(entry("pod-1", one, lab.IPv4), entry("pod-2", two, lab.IPv4))
 
-	rig.Must(t, second.Kill())
+	harness.Must(t, second.Kill())
 	second = i.startReplica(two, "pod-3")
 	i.awaitEntries(entry("pod-1", one, lab.IPv4), entry("pod-3", two, lab.IPv4))
 
-	rig.Must(t, second.Kill())
+	harness.Must(t, second.Kill())
 	i.awaitEntries(entry("pod-1", one, lab.IPv4))
 	i.awaitStatus(badNews, "1 of 2 replicas", "missing-1 missing")
 }
@@ -164,7 +164,7 @@ func TestAReplicaDoesWithoutItsOptionalRights(t *testing.T) {
 	const warning = "Cannot update a bootstrap slice"
 	awaitPrinted(t, replica.Process, warning)
 	time.Sleep(quietSpell)
-	rig.Eventually(t, func() error {
+	harness.Eventually(t, func() error {
 		return i.switchyard("status", "--control-plane="+replica.Address).check(well, "Healthy: 1 node, 1 replica")
 	})
 	i.awaitEntries()

@@ -6,11 +6,11 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 // TestExplainedPathsAreThoseOfPackets takes its expectations from explain, and
@@ -24,7 +24,7 @@ func TestExplainedPathsAreThoseOfPackets(t *testing.T) {
 		pb.Path_SOURCE_POD: s.AddPod(here, "client").Host, pb.Path_SOURCE_NODE: here.Host, pb.Path_SOURCE_ELSEWHERE: s.AddClient("outsider", here),
 	}
 	// Replies to a source that was kept must come back this way for it to be seen.
-	rig.Must(t, there.Route(clients[pb.Path_SOURCE_ELSEWHERE].IP.Alone(), here.Host))
+	harness.Must(t, there.Route(clients[pb.Path_SOURCE_ELSEWHERE].IP.Alone(), here.Host))
 	backends := map[*objects.Service][]*lab.Pod{}
 	for name, pods := range map[string][]*lab.Pod{"both": {near, far}, "remote": {far}, "none": nil} {
 		backends[objects.NewService("cluster-"+name).External().LoadBalancer()] = pods
@@ -34,7 +34,7 @@ func TestExplainedPathsAreThoseOfPackets(t *testing.T) {
 
 	// What a node leaves alone is answered by the upstream, or by the machine whose address it is.
 	upstream := s.AddUpstream("upstream", here)
-	rig.Must(t, clients[pb.Path_SOURCE_ELSEWHERE].Route(there.IP.Alone(), here.Host))
+	harness.Must(t, clients[pb.Path_SOURCE_ELSEWHERE].Route(there.IP.Alone(), here.Host))
 	for i, pods := range [][]*lab.Pod{{near, far}, {near, far}, {near, far}, nil} {
 		port := uint16(81 + i)
 		service := objects.NewService(fmt.Sprint("on-machines-", port), objects.Port(lab.TCP, port, objects.PodPort)).External()
@@ -45,7 +45,7 @@ func TestExplainedPathsAreThoseOfPackets(t *testing.T) {
 		case 2:
 			service.InternalLocal()
 		}
-		rig.Must(t, there.Serve(port))
+		harness.Must(t, there.Serve(port))
 		backends[service], frontends = pods, frontends+3
 	}
 	for service, pods := range backends {
@@ -54,7 +54,7 @@ func TestExplainedPathsAreThoseOfPackets(t *testing.T) {
 
 	for _, flags := range [][]string{{clusterCIDR}, nil, {clusterCIDR, "--masquerade-all"}} {
 		agent := s.join(here, options.Mode, 0, flags...)
-		var checks []rig.Check
+		var checks []harness.Check
 		for service, pods := range backends {
 			answer := decode(t, s.ask(0, "explain", "--node=here", "service/"+service.Name, "-o", "json").want(well).stdout, &pb.ExplainResponse{})
 			for _, frontend := range answer.GetServices()[0].GetFrontends() {
@@ -64,7 +64,7 @@ func TestExplainedPathsAreThoseOfPackets(t *testing.T) {
 					owner = there.Host
 				}
 				for _, path := range frontend.GetPaths() {
-					checks = append(checks, rig.Check{
+					checks = append(checks, harness.Check{
 						Name: fmt.Sprint(flags, " ", service.Name, " ", frontend.GetKind()),
 						From: clients[path.GetSource()], To: target, Want: wantOf(path, target, owner, near, pods),
 					})
@@ -74,10 +74,10 @@ func TestExplainedPathsAreThoseOfPackets(t *testing.T) {
 		if want := frontends * len(lab.Families) * len(clients); len(checks) != want {
 			t.Fatalf("%d paths are explained, want %d", len(checks), want)
 		}
-		if err := rig.Verify(t.Context(), checks...); err != nil {
+		if err := harness.Verify(t.Context(), checks...); err != nil {
 			t.Error(err)
 		}
-		rig.Must(t, agent.Stop())
+		harness.Must(t, agent.Stop())
 		s.awaitRoll(0, "here DISCONNECTED "+s.replicaName(0), "there NO_AGENT", "2 nodes")
 	}
 }
@@ -90,17 +90,17 @@ func targetOf(frontend *pb.FrontendExplanation, node *lab.Node) lab.Target {
 	return lab.Target{Protocol: lab.TCP, Address: netip.MustParseAddrPort(address)}
 }
 
-func wantOf(path *pb.Path, target lab.Target, owner *lab.Host, local *lab.Pod, all []*lab.Pod) rig.Want {
-	want := rig.Reaches(all...)
+func wantOf(path *pb.Path, target lab.Target, owner *lab.Host, local *lab.Pod, all []*lab.Pod) harness.Want {
+	want := harness.Reaches(all...)
 	switch path.GetOutcome() {
 	case pb.Path_OUTCOME_DROPPED:
-		return rig.Dropped
+		return harness.Dropped
 	case pb.Path_OUTCOME_UNTOUCHED:
-		return rig.ReachesHost(owner)
+		return harness.ReachesHost(owner)
 	case pb.Path_OUTCOME_REJECTED:
-		return rig.Refused
+		return harness.Refused
 	case pb.Path_OUTCOME_LOCAL_ENDPOINTS:
-		want = rig.Reaches(local)
+		want = harness.Reaches(local)
 	}
 	switch {
 	case path.GetSourceRewritten():

@@ -8,26 +8,26 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 func TestSnapshotsCanBeCompared(t *testing.T) {
 	t.Parallel()
 	const endpoints = 5000 // more than one message holds
-	s := newStage(t, rig.Manifests, 1)
+	s := newStage(t, harness.Manifests, 1)
 	here, there := s.AddNode("here"), s.AddNode("there")
-	pod, farm := s.AddPod(here, "a"), s.AddFarm("farm")
+	pod, farm := s.AddPod(here, "a"), s.AddFakePods("farm")
 	web, huge := objects.NewService("web").Families(lab.IPv4).LoadBalancer("192.0.2.0/24").ExternalLocal(), objects.NewService("huge").Families(lab.IPv4)
 	huge.Namespace = "bulk"
 	s.Apply(append(web.BackedBy(pod), huge.Backed(farm.Endpoints(0, endpoints)...)...)...)
 	s.join(here, proxy.NFTables, 0)
 
 	// The agent may have joined before the replica had read the last file.
-	rig.Eventually(t, func() error {
+	harness.Eventually(t, func() error {
 		if got := s.ask(0, "snapshot", here.Name, "--service=web").stdout; !strings.Contains(got, "default/web") {
 			return fmt.Errorf("the Service has not arrived: %s", got)
 		}
@@ -53,11 +53,11 @@ func TestSnapshotsCanBeCompared(t *testing.T) {
 	complete("snapshot", "th").want(well, "there :4")
 	complete("wait", "-n", "bulk", "").want(well, "service/huge :4").without("web")
 
-	rig.Must(t, s.ControlPlanes[0].Kill())
+	harness.Must(t, s.ControlPlanes[0].Kill())
 	s.ask(0, "snapshot", here.Name).want(noReply, "no replica answers", "connection refused")
 	onNode := func(node *lab.Node, args ...string) (o outcome) {
 		cmd := command(t, append([]string{"snapshot", "--local"}, args...)...)
-		rig.Must(t, node.Net.Do(func() error { o = run(t, cmd); return nil }))
+		harness.Must(t, node.Net.Do(func() error { o = run(t, cmd); return nil }))
 		return o
 	}
 	if diff := cmp.Diff(ours.stdout, onNode(here).want(well).stdout); diff != "" {

@@ -9,11 +9,11 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 // roll returns one line for each node: its name, state and replica.
@@ -30,8 +30,8 @@ func (s stage) awaitRoll(replica int, want ...string) {
 	s.t.Helper()
 	ctx, cancel := context.WithTimeout(s.t.Context(), 2*time.Minute)
 	defer cancel()
-	fleet := rig.Inspect(s.t, s.ControlPlanes[replica].Address)
-	rig.Must(s.t, lab.Poll(ctx, func() error {
+	fleet := harness.Inspect(s.t, s.ControlPlanes[replica].Address)
+	harness.Must(s.t, lab.Poll(ctx, func() error {
 		page, err := fleet.ListNodes(ctx, &pb.ListNodesRequest{})
 		if diff := cmp.Diff(want, roll(page)); err == nil && diff != "" {
 			err = fmt.Errorf("the fleet (-want +got):\n%s", diff)
@@ -42,7 +42,7 @@ func (s stage) awaitRoll(replica int, want ...string) {
 
 func TestEveryWindowShowsTheSameFleet(t *testing.T) {
 	t.Parallel()
-	s := newStage(t, rig.Manifests, 2)
+	s := newStage(t, harness.Manifests, 2)
 	one, two := s.replicaName(0), s.replicaName(1)
 	sound, frozen, failing := s.AddNode("sound"), s.AddNode("frozen"), s.AddNode("failing")
 	s.Apply(objects.Node(sound, "east"))
@@ -52,13 +52,13 @@ func TestEveryWindowShowsTheSameFleet(t *testing.T) {
 	s.awaitRoll(1, "failing IN_SYNC "+one, "frozen IN_SYNC "+two, "sound IN_SYNC "+one, "3 nodes")
 	s.ask(1, "status").want(well, "Healthy: 3 nodes, 2 replicas", "3 in sync").without("sound")
 
-	rig.Must(t, frozenAgent.Freeze())
+	harness.Must(t, frozenAgent.Freeze())
 	web := objects.NewService("web")
 	s.Apply(web.BackedBy(s.AddPod(sound, "a"))...)
 	s.awaitRoll(0, "failing IN_SYNC "+one, "frozen BEHIND "+two, "sound IN_SYNC "+one, "3 nodes")
 	s.ask(0, "status", "--max-lag=1ms").want(badNews, "1 of 3 nodes", "frozen behind")
 
-	rig.Must(t, failing.IPTables().FailRestore())
+	harness.Must(t, failing.IPTables().FailRestore())
 	s.Apply(web.BackedBy(s.AddPod(sound, "b"))...)
 	s.AddNode("bare")
 	want := []string{"bare NO_AGENT", "failing FAILING " + one, "frozen STALE " + two, "sound IN_SYNC " + one, "4 nodes"}
@@ -70,7 +70,7 @@ func TestEveryWindowShowsTheSameFleet(t *testing.T) {
 
 	for i, replica := range s.ControlPlanes {
 		page, err := replica.Host.GetOK(t.Context(), replica.URL+"/api/v1/nodes")
-		rig.Must(t, err)
+		harness.Must(t, err)
 		for window, document := range map[string]string{
 			"status":  s.ask(i, "status", "-o", "json").want(badNews).stdout,
 			"grpcurl": grpcurl(t, "-plaintext", replica.Address, "switchyard.v1.Inspect/ListNodes").want(well).stdout,
@@ -97,14 +97,14 @@ func TestEveryWindowShowsTheSameFleet(t *testing.T) {
 
 func TestAnAgentThatMovesIsCountedOnce(t *testing.T) {
 	t.Parallel()
-	s := newStage(t, rig.Manifests, 2)
+	s := newStage(t, harness.Manifests, 2)
 	node := s.AddNode("rover")
 	agent := s.join(node, proxy.NFTables, 0)
 
 	// The first replica is not told that the agent has left, and keeps its stream.
 	_, err := lab.Cut(node.Host, s.ControlPlanes[0].Host)
-	rig.Must(t, err)
-	rig.Must(t, agent.Kill())
+	harness.Must(t, err)
+	harness.Must(t, agent.Kill())
 	s.join(node, proxy.NFTables, 1)
 	for i := range s.ControlPlanes {
 		s.awaitRoll(i, "rover IN_SYNC "+s.replicaName(1), "1 nodes")
@@ -118,7 +118,7 @@ func TestAnAgentThatMovesIsCountedOnce(t *testing.T) {
 
 func TestAnUnreachableReplicaIsNeverHealth(t *testing.T) {
 	t.Parallel()
-	s := newStage(t, rig.Manifests, 2)
+	s := newStage(t, harness.Manifests, 2)
 	near, far := s.AddNode("near"), s.AddNode("far")
 	web := objects.NewService("web")
 	s.Apply(web.BackedBy(s.AddPod(near, "a"))...)
@@ -129,35 +129,35 @@ func TestAnUnreachableReplicaIsNeverHealth(t *testing.T) {
 	s.ask(0, "explain", "--node=far", "service/web").want(well, "agrees")
 
 	restore, err := lab.Cut(s.ControlPlanes[0].Host, s.ControlPlanes[1].Host)
-	rig.Must(t, err)
+	harness.Must(t, err)
 	t.Log(s.ask(0, "status").want(badNews, "1 of 2 nodes, 1 of 2 replicas", s.replicaName(1)+" unreachable", "far stale"))
 	s.ask(0, "wait", "service/web", "--timeout=3s").want(badNews, "1 of 2 nodes", "far it is stale")
 	s.ask(0, "explain", "--node=far", "service/web").want(badNews, "could not be checked")
-	rig.Must(t, restore())
+	harness.Must(t, restore())
 	s.awaitRoll(0, healthy...)
 
 	// A frozen replica still accepts connections, and must not hold the command up.
-	rig.Must(t, s.ControlPlanes[0].Freeze())
+	harness.Must(t, s.ControlPlanes[0].Freeze())
 	run(t, command(t, append(s.flags(0), "--control-plane="+s.ControlPlanes[1].Address, "status")...)).want(badNews, s.replicaName(0)+" unreachable")
 }
 
 func TestWatchOutlastsItsReplica(t *testing.T) {
 	t.Parallel()
-	s := newStage(t, rig.Manifests, 1)
+	s := newStage(t, harness.Manifests, 1)
 	watch, err := s.AddHost("desk").Start(command(t, append(s.flags(0), "status", "--watch", "--interval=200ms")...))
-	rig.Must(t, err)
+	harness.Must(t, err)
 	awaitPrinted(t, watch, "Fleet: 0 in sync")
-	rig.Must(t, s.ControlPlanes[0].Kill())
+	harness.Must(t, s.ControlPlanes[0].Kill())
 	awaitPrinted(t, watch, "Lost the control plane")
 	s.AddNode("newcomer")
-	rig.Must(t, s.ControlPlanes[0].Restart())
+	harness.Must(t, s.ControlPlanes[0].Restart())
 	awaitPrinted(t, watch, "newcomer")
-	rig.Must(t, watch.Stop())
+	harness.Must(t, watch.Stop())
 }
 
 func awaitPrinted(t *testing.T, process *lab.Process, phrase string) {
 	t.Helper()
-	rig.Eventually(t, func() error {
+	harness.Eventually(t, func() error {
 		if !strings.Contains(process.Log(), phrase) {
 			return fmt.Errorf("%s has not printed %q", process, phrase)
 		}

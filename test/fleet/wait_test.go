@@ -5,11 +5,11 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 func TestWaitNeverReturnsEarly(t *testing.T) { testRoundsOfWaiting(t, 12) }
@@ -40,10 +40,10 @@ func testRoundsOfWaiting(t *testing.T, rounds int) {
 		}
 		if heldBack {
 			restore, err := lab.Cut(s.ControlPlanes[1].Host, s.API.Host)
-			rig.Must(t, err)
+			harness.Must(t, err)
 			change()
 			s.ask(0, "wait", "service/web", "--timeout=1s").want(badNews, "node-b", "node-c")
-			rig.Must(t, restore())
+			harness.Must(t, restore())
 		} else {
 			change()
 		}
@@ -51,7 +51,7 @@ func testRoundsOfWaiting(t *testing.T, rounds int) {
 		for i := range nodes {
 			for _, family := range lab.Families {
 				name := fmt.Sprintf("round %d (deletion %t, held back %t)", round, deletes, heldBack)
-				rig.Must(t, rig.Check{Name: name, From: nodes[len(nodes)-1-i].Host, To: web.Target(family), Want: rig.Reaches(next)}.Try())
+				harness.Must(t, harness.Check{Name: name, From: nodes[len(nodes)-1-i].Host, To: web.Target(family), Want: harness.Reaches(next)}.Try())
 			}
 		}
 		old, next = next, old
@@ -64,32 +64,32 @@ func testRoundsOfWaiting(t *testing.T, rounds int) {
 
 func TestWaitNamesAFrozenAgent(t *testing.T) {
 	t.Parallel()
-	s := newStage(t, rig.Manifests, 2)
+	s := newStage(t, harness.Manifests, 2)
 	awake, asleep := s.AddNode("awake"), s.AddNode("asleep")
 	s.join(awake, options.Mode, 0)
 	agent := s.join(asleep, options.Mode, 1)
-	rig.Must(t, agent.Freeze())
+	harness.Must(t, agent.Freeze())
 	web, pod := objects.NewService("web"), s.AddPod(awake, "a")
 	s.Apply(web.BackedBy(pod)...)
 	for i := range s.ControlPlanes {
 		s.ask(i, "wait", "svc/web", "--timeout=4s").want(badNews, "not confirmed on 1 of 2 nodes", "asleep it is").without("awake")
 	}
-	rig.Must(t, agent.Thaw())
+	harness.Must(t, agent.Thaw())
 	s.await(0, web)
-	rig.Must(t, rig.Check{From: asleep.Host, To: web.Target(lab.IPv4), Want: rig.Reaches(pod)}.Try())
+	harness.Must(t, harness.Check{From: asleep.Host, To: web.Target(lab.IPv4), Want: harness.Reaches(pod)}.Try())
 
 	s.ask(0, "wait", "service/web", "-n", "elsewhere").want(badNews, "elsewhere/web does not exist", "--gone")
 	s.ask(0, "wait", "service/web", "--gone").want(badNews, "still exists")
 	s.Delete(web.Service)
 	s.ask(0, "wait", "service/web", "--gone").want(well, "gone from 2 nodes")
-	if got := asleep.Probe(web.Target(lab.IPv4), rig.Silence); got.Outcome == lab.Reached {
+	if got := asleep.Probe(web.Target(lab.IPv4), harness.Silence); got.Outcome == lab.Reached {
 		t.Errorf("after the wait for its deletion, the Service still answers: %s", got)
 	}
 }
 
 func TestWaitExcusesOnlyANodeThatIsDeleted(t *testing.T) {
 	t.Parallel()
-	s := newStage(t, rig.Manifests, 1)
+	s := newStage(t, harness.Manifests, 1)
 	web := objects.NewService("web")
 	s.Apply(web)
 	s.ask(0, "wait", "service/web").want(badNews, "on no node", "--agent-node-selector")
@@ -97,7 +97,7 @@ func TestWaitExcusesOnlyANodeThatIsDeleted(t *testing.T) {
 	s.ask(0, "status", "--zone=misspelt", "--state=failing").want(noReply, "matches")
 	s.join(s.AddNode("served"), options.Mode, 0)
 	off := s.AddNode("off")
-	rig.Inspect(t, s.ControlPlanes[0].Address).AwaitState(off.Name, pb.NodeState_NODE_STATE_NO_AGENT)
+	harness.Inspect(t, s.ControlPlanes[0].Address).AwaitState(off.Name, pb.NodeState_NODE_STATE_NO_AGENT)
 
 	waiting := s.waitBehind(web, 0)
 	s.ask(0, "wait", "service/web", "--timeout=3s").want(badNews, "off it has no agent")
@@ -107,14 +107,14 @@ func TestWaitExcusesOnlyANodeThatIsDeleted(t *testing.T) {
 
 func TestWaitLeavesAReplicaThatFreezes(t *testing.T) {
 	t.Parallel()
-	s := newStage(t, rig.Manifests, 2)
+	s := newStage(t, harness.Manifests, 2)
 	web, late := objects.NewService("web"), s.AddNode("late")
 	s.Apply(web)
-	rig.Inspect(t, s.ControlPlanes[0].Address).AwaitState(late.Name, pb.NodeState_NODE_STATE_NO_AGENT)
+	harness.Inspect(t, s.ControlPlanes[0].Address).AwaitState(late.Name, pb.NodeState_NODE_STATE_NO_AGENT)
 
 	waiting := s.waitBehind(web, 0, "--control-plane="+s.ControlPlanes[1].Address)
 	s.ask(0, "wait", "service/web", "--timeout=3s").want(badNews, "late it has no agent")
-	rig.Must(t, s.ControlPlanes[0].Freeze())
+	harness.Must(t, s.ControlPlanes[0].Freeze())
 	s.join(late, options.Mode, 1)
 	(<-waiting).want(well, "live on 1 node")
 }

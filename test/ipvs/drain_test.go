@@ -8,9 +8,9 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 )
 
 func TestDraining(t *testing.T) {
@@ -28,7 +28,7 @@ func TestDraining(t *testing.T) {
 	expectLasting := func() {
 		t.Helper()
 		for _, conn := range lasting {
-			rig.Must(t, answeredBy(conn.Ask(patience), s.a))
+			harness.Must(t, answeredBy(conn.Ask(patience), s.a))
 		}
 	}
 	s.askFromReusedPorts(service, s.a)
@@ -43,16 +43,16 @@ func TestDraining(t *testing.T) {
 	expectLasting()
 
 	// A restart neither cuts the draining connections nor sends new ones their way.
-	rig.Must(t, agent.Restart())
+	harness.Must(t, agent.Restart())
 	s.Settle()
 	s.askFromReusedPorts(service, s.b)
 	expectLasting()
 
 	// The endpoint recovers while the agent is down.
-	rig.Must(t, agent.Kill())
+	harness.Must(t, agent.Kill())
 	s.Apply(service.BackedBy(s.a)...)
-	rig.Must(t, agent.Restart())
-	s.ExpectAll(inBothFamilies(s.caller.Host, service.IP(objects.ClusterIP), objects.ServicePort, rig.Reaches(s.a))...)
+	harness.Must(t, agent.Restart())
+	s.ExpectAll(inBothFamilies(s.caller.Host, service.IP(objects.ClusterIP), objects.ServicePort, harness.Reaches(s.a))...)
 	expectLasting()
 }
 
@@ -63,7 +63,7 @@ func (s *stage) askFromReusedPorts(service *objects.Service, want *lab.Pod) {
 		target := service.Target(lab.Families[n%2])
 		target.SourcePort = 20000 + uint16(n)
 		var got lab.Result
-		rig.Eventually(s.t, func() error {
+		harness.Eventually(s.t, func() error {
 			if got = s.caller.Probe(target, patience); errors.Is(got.Err, syscall.EADDRINUSE) {
 				return got.Err // the last connection from it is still closing
 			}
@@ -102,17 +102,17 @@ func TestHashingSchedulersPassOverADrainingEndpoint(t *testing.T) {
 		}
 		// Only mh hashes the source port as well as the address.
 		if spreads {
-			s.Expect(s.caller.Host, target, rig.Reaches(s.a, s.b))
+			s.Expect(s.caller.Host, target, harness.Reaches(s.a, s.b))
 		} else {
-			s.Expect(s.caller.Host, target, rig.Reaches(chosen))
+			s.Expect(s.caller.Host, target, harness.Reaches(chosen))
 		}
 
 		other := map[*lab.Pod]*lab.Pod{s.a: s.b, s.b: s.a}[chosen]
 		s.Apply(service.Backed(objects.Draining(chosen), objects.Ready(other))...)
-		s.Expect(s.caller.Host, target, rig.Reaches(other))
+		s.Expect(s.caller.Host, target, harness.Reaches(other))
 		if err := answeredBy(conn.Ask(patience), chosen); err != nil {
 			t.Errorf("%s: the open connection: %v", scheduler, err)
 		}
-		rig.Must(t, agent.Stop())
+		harness.Must(t, agent.Stop())
 	}
 }

@@ -8,9 +8,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 )
 
 // confine runs a command with a read-only /proc/sys and only the network capabilities.
@@ -29,7 +29,7 @@ func TestAMissingSchedulerIsNamed(t *testing.T) {
 func TestAConfinedAgentFollowsOneThatSetTheSysctls(t *testing.T) {
 	s := newStage(t)
 	flags := []string{"--ipvs-strict-arp", "--ipvs-scheduler=lc"}
-	rig.Must(t, s.start(flags...).Stop())
+	harness.Must(t, s.start(flags...).Stop())
 	got := s.run(s.node.Host, "sh", "-c", "cd /proc/sys/net/ipv4 && echo $(cat ip_forward vs/conntrack vs/expire_nodest_conn "+
 		"vs/expire_quiescent_template conf/all/arp_ignore conf/all/arp_announce)")
 	if want := "1 1 1 1 1 2"; got != want {
@@ -39,9 +39,9 @@ func TestAConfinedAgentFollowsOneThatSetTheSysctls(t *testing.T) {
 	// Only a change of rules makes the confined agent run iptables-restore.
 	s.run(s.node.Host, "iptables", "-t", "nat", "-F")
 	program, err := lab.FindSwitchyardProgram("switchyard-agent")
-	rig.Must(t, err)
+	harness.Must(t, err)
 	wrappers := t.TempDir()
-	rig.Must(t, os.WriteFile(filepath.Join(wrappers, "switchyard-agent"), []byte(confine+"'"+program+`' "$@"`), 0o755))
+	harness.Must(t, os.WriteFile(filepath.Join(wrappers, "switchyard-agent"), []byte(confine+"'"+program+`' "$@"`), 0o755))
 	t.Setenv("SWITCHYARD_BIN", wrappers)
 	service := objects.NewService("web")
 	s.Apply(service.BackedBy(s.a, s.b)...)
@@ -50,7 +50,7 @@ func TestAConfinedAgentFollowsOneThatSetTheSysctls(t *testing.T) {
 	// The scheduler is least-connection, so a pod with an open one is passed over.
 	target := service.Target(lab.IPv4)
 	busy := s.connect(target).Ask(patience)
-	rig.Must(t, busy.Err)
+	harness.Must(t, busy.Err)
 	idle := map[string]*lab.Pod{s.a.Name: s.b, s.b.Name: s.a}[busy.Server]
-	s.Expect(s.caller.Host, target, rig.Reaches(idle))
+	s.Expect(s.caller.Host, target, harness.Reaches(idle))
 }

@@ -8,10 +8,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/netns"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/netns"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 func TestMain(m *testing.M) { netns.Main(m) }
@@ -23,14 +23,14 @@ var clusterCIDR = "--cluster-cidr=" + lab.PodRange.String()
 
 // stage is a node with a pod that calls and two that answer.
 type stage struct {
-	*rig.Cluster
+	*harness.Cluster
 	t            *testing.T
 	node         *lab.Node
 	caller, a, b *lab.Pod
 }
 
 func newStage(t *testing.T) *stage {
-	s := &stage{Cluster: rig.Shared(t, rig.Options{Mode: proxy.IPVS, Source: rig.Manifests}), t: t}
+	s := &stage{Cluster: harness.Shared(t, harness.Options{Mode: proxy.IPVS, Source: harness.Manifests}), t: t}
 	s.node = s.AddNode("node")
 	s.caller, s.a, s.b = s.AddPod(s.node, "caller"), s.AddPod(s.node, "a"), s.AddPod(s.node, "b")
 	return s
@@ -47,14 +47,14 @@ func (s *stage) start(flags ...string) *lab.Process {
 func (s *stage) run(host *lab.Host, program string, args ...string) string {
 	s.t.Helper()
 	output, err := host.Run(program, args...)
-	rig.Must(s.t, err)
+	harness.Must(s.t, err)
 	return strings.TrimSpace(output)
 }
 
 func (s *stage) connect(target lab.Target) *lab.Conn {
 	s.t.Helper()
 	conn, err := s.caller.Connect(target, patience)
-	rig.Must(s.t, err)
+	harness.Must(s.t, err)
 	s.t.Cleanup(func() { conn.Close() })
 	return conn
 }
@@ -67,9 +67,9 @@ func answeredBy(got lab.Result, want *lab.Pod) error {
 }
 
 // inBothFamilies returns a check of a TCP port at each address.
-func inBothFamilies(from *lab.Host, to lab.Addrs, port uint16, want rig.Want) (checks []rig.Check) {
+func inBothFamilies(from *lab.Host, to lab.Addrs, port uint16, want harness.Want) (checks []harness.Check) {
 	for _, addr := range to {
-		checks = append(checks, rig.Check{From: from, To: lab.TCP.To(addr, port), Want: want})
+		checks = append(checks, harness.Check{From: from, To: lab.TCP.To(addr, port), Want: want})
 	}
 	return checks
 }

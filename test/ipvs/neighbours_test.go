@@ -11,10 +11,10 @@ import (
 	moby "github.com/moby/ipvs"
 	"golang.org/x/sys/unix"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 const daemonPort = 2222
@@ -23,8 +23,8 @@ func TestAnExternalIPOnAMachineLeavesItReachable(t *testing.T) {
 	s := newStage(t)
 	// The other node has no agent, so whatever is served is served by this one.
 	other, client := s.AddNode("other"), s.AddClient("client", s.node)
-	rig.Must(t, other.Serve(daemonPort))
-	rig.Must(t, s.node.Serve(daemonPort))
+	harness.Must(t, other.Serve(daemonPort))
+	harness.Must(t, s.node.Serve(daemonPort))
 	service := objects.NewService("web")
 	service.Spec.ExternalIPs = slices.Concat(s.node.IP.Strings(), other.IP.Strings())
 
@@ -37,25 +37,25 @@ func TestAnExternalIPOnAMachineLeavesItReachable(t *testing.T) {
 	s.Apply(slices.Concat(service.BackedBy(s.a), nodePort.BackedBy(s.a), rival.BackedBy(s.b))...)
 	s.start()
 	checks := slices.Concat(
-		inBothFamilies(client, s.node.IP, objects.ServicePort, rig.Reaches(s.a)),
-		inBothFamilies(client, s.node.IP, daemonPort, rig.ReachesHost(s.node.Host)),
-		inBothFamilies(client, s.node.IP, number, rig.Reaches(s.b)),
+		inBothFamilies(client, s.node.IP, objects.ServicePort, harness.Reaches(s.a)),
+		inBothFamilies(client, s.node.IP, daemonPort, harness.ReachesHost(s.node.Host)),
+		inBothFamilies(client, s.node.IP, number, harness.Reaches(s.b)),
 	)
 	for _, from := range []*lab.Host{s.node.Host, s.caller.Host} {
 		checks = slices.Concat(checks,
-			inBothFamilies(from, other.IP, objects.ServicePort, rig.Reaches(s.a).MasqueradedBy(s.node)),
-			inBothFamilies(from, other.IP, daemonPort, rig.ReachesHost(other.Host)))
+			inBothFamilies(from, other.IP, objects.ServicePort, harness.Reaches(s.a).MasqueradedBy(s.node)),
+			inBothFamilies(from, other.IP, daemonPort, harness.ReachesHost(other.Host)))
 	}
 	s.ExpectAll(checks...)
 
 	s.Delete(rival)
-	s.ExpectAll(inBothFamilies(client, s.node.IP, number, rig.Reaches(s.a))...)
+	s.ExpectAll(inBothFamilies(client, s.node.IP, number, harness.Reaches(s.a))...)
 }
 
 func TestSourceRangesHoldOnAnotherMachinesAddress(t *testing.T) {
 	s := newStage(t)
 	other := s.AddNode("other")
-	rig.Must(t, other.Serve(objects.ServicePort))
+	harness.Must(t, other.Serve(objects.ServicePort))
 	service := objects.NewService("web").LoadBalancer(s.caller.IP.Alone().Strings()...)
 	for family := range service.Status.LoadBalancer.Ingress {
 		service.Status.LoadBalancer.Ingress[family].IP = other.IP[family].String()
@@ -63,9 +63,9 @@ func TestSourceRangesHoldOnAnotherMachinesAddress(t *testing.T) {
 	s.Apply(service.BackedBy(s.a)...)
 	s.start()
 	s.ExpectAll(slices.Concat(
-		inBothFamilies(s.caller.Host, other.IP, objects.ServicePort, rig.Reaches(s.a)),
-		inBothFamilies(s.b.Host, other.IP, objects.ServicePort, rig.Dropped),
-		inBothFamilies(s.node.Host, other.IP, objects.ServicePort, rig.Dropped),
+		inBothFamilies(s.caller.Host, other.IP, objects.ServicePort, harness.Reaches(s.a)),
+		inBothFamilies(s.b.Host, other.IP, objects.ServicePort, harness.Dropped),
+		inBothFamilies(s.node.Host, other.IP, objects.ServicePort, harness.Dropped),
 	)...)
 }
 
@@ -98,32 +98,32 @@ func TestAnotherProgramsObjectsAreLeftAlone(t *testing.T) {
 	s.Apply(slices.Concat(service.BackedBy(s.a), squatter.BackedBy(s.a))...)
 	agent := s.start()
 	s.ExpectAll(
-		rig.Check{From: s.caller.Host, To: service.Target(lab.IPv4), Want: rig.Reaches(s.a)},
-		rig.Check{From: s.caller.Host, To: theirs, Want: rig.Reaches(s.b)})
+		harness.Check{From: s.caller.Host, To: service.Target(lab.IPv4), Want: harness.Reaches(s.a)},
+		harness.Check{From: s.caller.Host, To: theirs, Want: harness.Reaches(s.b)})
 	if log := agent.Log(); !strings.Contains(log, "another program has a virtual server") {
 		t.Errorf("the agent did not say why it refused a Service:\n%s", log)
 	}
 	s.Delete(squatter)
 	s.Apply(service.BackedBy(s.b)...)
-	rig.Must(t, agent.Restart())
+	harness.Must(t, agent.Restart())
 	s.Settle()
-	rig.Must(t, agent.Stop())
+	harness.Must(t, agent.Stop())
 
 	// An agent in another mode removes this one's objects.
-	s.StartProxyAs(rig.Switchyard, proxy.NFTables, s.node)
+	s.StartProxyAs(harness.Switchyard, proxy.NFTables, s.node)
 	s.Settle()
-	rig.Eventually(t, func() error {
+	harness.Eventually(t, func() error {
 		if after := objectsNow(); after != before {
 			return fmt.Errorf("before IPVS mode there was\n%s\n\nand after it\n%s", before, after)
 		}
 		return nil
 	})
-	s.Expect(s.caller.Host, theirs, rig.Reaches(s.b))
+	s.Expect(s.caller.Host, theirs, harness.Reaches(s.b))
 }
 
 func (s *stage) withIPVS(use func(*moby.Handle) error) {
 	s.t.Helper()
-	rig.Must(s.t, s.node.Net.Do(func() error {
+	harness.Must(s.t, s.node.Net.Do(func() error {
 		handle, err := moby.New("")
 		if err != nil {
 			return err

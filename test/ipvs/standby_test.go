@@ -10,11 +10,11 @@ import (
 	"testing"
 	"time"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
 	"github.com/switchyard-proxy/switchyard/internal/program"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 // During a rollback kube-proxy forwards, but the agent still has the ports that load balancers ask.
@@ -26,17 +26,17 @@ func TestAnAgentThatGivesWayToKubeProxyKeepsItsNodeInLoadBalancers(t *testing.T)
 	s.start("--metrics-bind-address=127.0.0.1:10259", "--ipvs-sync-period="+syncPeriod.String())
 
 	listener, err := s.node.Net.Listen("tcp", fmt.Sprint("127.0.0.1:", proxy.MetricsPort))
-	rig.Must(t, err)
+	harness.Must(t, err)
 	ctx, stop := context.WithCancel(t.Context())
 	defer stop()
 	go func() {
 		_ = program.ServeHTTP(ctx, listener, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "ipvs") }))
 	}()
-	rig.Inspect(t, s.ControlPlanes[0].Address).AwaitState(s.node.Name, pb.NodeState_NODE_STATE_FAILING)
+	harness.Inspect(t, s.ControlPlanes[0].Address).AwaitState(s.node.Name, pb.NodeState_NODE_STATE_FAILING)
 	s.Apply(service.BackedBy(s.a)...)
 
 	gaveWay := time.Now()
-	rig.Eventually(t, func() error {
+	harness.Eventually(t, func() error {
 		if time.Since(gaveWay) < 3*syncPeriod {
 			return errors.New("a stuck node would not have failed its health check yet")
 		}

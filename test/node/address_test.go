@@ -3,8 +3,8 @@ package node
 import (
 	"testing"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 )
 
 // With an external cloud provider, a Node has no address until the cloud
@@ -20,16 +20,16 @@ func TestANodeWithNoAddressForwardsAndFollowsTheOneThatComes(t *testing.T) {
 	s.start("--nodeport-addresses=primary", "--status-bind-address=[]:10282")
 
 	nodePort := uint16(service.Spec.Ports[0].NodePort)
-	s.expect(service, rig.Reaches(s.a))
-	s.ExpectAll(s.checks(s.node.Host, service, objects.ClusterIP, rig.Reaches(s.a))...)
-	s.ExpectAll(tcpAt(s.client, other, nodePort, rig.Reaches(s.a))...)
+	s.expect(service, harness.Reaches(s.a))
+	s.ExpectAll(s.checks(s.node.Host, service, objects.ClusterIP, harness.Reaches(s.a))...)
+	s.ExpectAll(tcpAt(s.client, other, nodePort, harness.Reaches(s.a))...)
 	for _, address := range []string{"127.0.0.1:10282", s.node.Addr(10282).String()} {
 		_, err = s.node.GetOK(t.Context(), "http://"+address+"/readyz")
 		s.must(err)
 	}
 
 	s.Apply(objects.Node(s.node, ""))
-	s.ExpectAll(tcpAt(s.client, other, nodePort, rig.Refused)...)
-	s.ExpectAll(tcpAt(s.client, s.node.IP, nodePort, rig.Reaches(s.a))...)
-	s.expect(service, rig.Reaches(s.a))
+	s.ExpectAll(tcpAt(s.client, other, nodePort, harness.Refused)...)
+	s.ExpectAll(tcpAt(s.client, s.node.IP, nodePort, harness.Reaches(s.a))...)
+	s.expect(service, harness.Reaches(s.a))
 }

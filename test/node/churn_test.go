@@ -13,16 +13,16 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 func TestNoConnectionFailsWhileEndpointsChange(t *testing.T) {
 	s, random := newStage(t), rand.New(rand.NewPCG(*seed, 0))
-	candidates := append(s.AddFarm("farm", s.node).Endpoints(0, 38), objects.Ready(s.a), objects.Ready(s.b))
+	candidates := append(s.AddFakePods("farm", s.node).Endpoints(0, 38), objects.Ready(s.a), objects.Ready(s.b))
 	service, current := objects.NewService("web").NodePort(), candidates[:2]
 	s.Apply(service.Backed(current...)...)
 	s.start()
@@ -118,13 +118,13 @@ func TestAfterRandomEditsTheKernelIsAsOnAFreshNode(t *testing.T) {
 	s.must(agent.Thaw())
 	s.Settle()
 	s.fleet.AwaitState(s.node.Name, pb.NodeState_NODE_STATE_IN_SYNC)
-	t.Logf("%d edits came to %v revisions and %v syncs", size.edits, rig.ReplicaMetrics(t, s.ControlPlanes[0]).Value("switchyard_revisions_total"),
+	t.Logf("%d edits came to %v revisions and %v syncs", size.edits, harness.ReplicaMetrics(t, s.ControlPlanes[0]).Value("switchyard_revisions_total"),
 		s.metrics.Value("kubeproxy_sync_proxy_rules_duration_seconds", "ip_family=IPv4"))
 	if failures := s.metrics.Value(syncFailures); failures > 0 {
 		t.Errorf("%v syncs failed", failures)
 	}
 	churned := s.readKernel()
-	var checks []rig.Check
+	var checks []harness.Check
 	for _, m := range models {
 		checks = append(checks, m.checks(s)...)
 	}
@@ -227,23 +227,23 @@ func (m *model) choose(node *lab.Node, local bool) (pods []*lab.Pod) {
 
 // checks leaves out what the modes do differently: dropping or refusing where
 // there is no endpoint, and the ClusterIPs of no Service.
-func (m *model) checks(s *stage) (checks []rig.Check) {
+func (m *model) checks(s *stage) (checks []harness.Check) {
 	service := m.service()
-	expect := func(from *lab.Host, frontend objects.Frontend, want rig.Want) {
+	expect := func(from *lab.Host, frontend objects.Frontend, want harness.Want) {
 		checks = append(checks, s.checks(from, service, frontend, want)...)
 	}
 	served := func(from *lab.Host, frontend objects.Frontend, local bool) {
 		switch pods := m.choose(s.node, local); {
 		case len(m.ready)+len(m.draining) == 0:
-			expect(from, frontend, rig.Refused)
+			expect(from, frontend, harness.Refused)
 		case len(pods) > 0 && m.affinity:
-			expect(from, frontend, rig.ReachesAny(pods...))
+			expect(from, frontend, harness.ReachesAny(pods...))
 		case len(pods) > 0:
-			expect(from, frontend, rig.Reaches(pods...))
+			expect(from, frontend, harness.Reaches(pods...))
 		}
 	}
 	if m.absent {
-		expect(s.client, objects.NodePort, rig.Refused)
+		expect(s.client, objects.NodePort, harness.Refused)
 	} else {
 		served(s.caller.Host, objects.ClusterIP, m.internalLocal)
 		served(s.client, objects.NodePort, m.externalLocal)
@@ -251,11 +251,11 @@ func (m *model) checks(s *stage) (checks []rig.Check) {
 	for frontend, exists := range map[objects.Frontend]bool{objects.ExternalIP: m.external, objects.LoadBalancerIP: m.balanced} {
 		switch {
 		case m.absent || !exists:
-			expect(s.client, frontend, rig.ReachesHost(s.upstream))
+			expect(s.client, frontend, harness.ReachesHost(s.upstream))
 		case frontend == objects.ExternalIP || !m.guarded:
 			served(s.client, frontend, m.externalLocal)
 		case len(m.ready)+len(m.draining) > 0:
-			expect(s.client, frontend, rig.Dropped)
+			expect(s.client, frontend, harness.Dropped)
 		}
 	}
 	return checks

@@ -5,11 +5,11 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/apiserver"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/apiserver"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 func TestExternalIPsOnTheClustersOwnMachinesCutNobodyOff(t *testing.T) {
@@ -30,12 +30,12 @@ func TestExternalIPsOnTheClustersOwnMachinesCutNobodyOff(t *testing.T) {
 	agents := []*lab.Process{s.launch(s.Mode, other), s.start()}
 
 	checks := slices.Concat(
-		tcpAt(s.client, other.IP, objects.ServicePort, rig.Reaches(s.a)),
-		tcpAt(s.client, other.IP, daemonPort, rig.ReachesHost(other.Host)))
+		tcpAt(s.client, other.IP, objects.ServicePort, harness.Reaches(s.a)),
+		tcpAt(s.client, other.IP, daemonPort, harness.ReachesHost(other.Host)))
 	for _, from := range []*lab.Host{s.node.Host, s.caller.Host, other.Host} {
-		checks = append(checks, tcpAt(from, other.IP, daemonPort, rig.ReachesHost(other.Host))...)
+		checks = append(checks, tcpAt(from, other.IP, daemonPort, harness.ReachesHost(other.Host))...)
 		for _, machine := range machines {
-			checks = append(checks, tcpAt(from, machine.IP, objects.ServicePort, rig.Reaches(s.a))...)
+			checks = append(checks, tcpAt(from, machine.IP, objects.ServicePort, harness.Reaches(s.a))...)
 		}
 	}
 	s.ExpectAll(checks...)
@@ -61,8 +61,8 @@ func TestEveryNodeAgreesOnAConflictWhateverItSawFirst(t *testing.T) {
 	expect := func(address lab.Addrs, winner *lab.Pod) {
 		t.Helper()
 		s.ExpectAll(slices.Concat(
-			tcpAt(s.caller.Host, address, objects.ServicePort, rig.Reaches(winner)),
-			tcpAt(late.Host, address, objects.ServicePort, rig.Reaches(winner)))...)
+			tcpAt(s.caller.Host, address, objects.ServicePort, harness.Reaches(winner)),
+			tcpAt(late.Host, address, objects.ServicePort, harness.Reaches(winner)))...)
 	}
 	external, cluster := first.IP(objects.ExternalIP), owner.IP(objects.ClusterIP)
 	s.start()

@@ -2,6 +2,6 @@
 
 package node
 
-import "github.com/switchyard-proxy/switchyard/internal/lab/proxy"
+import "github.com/switchyard-proxy/switchyard/test/lab/proxy"
 
 func init() { modes = append(modes, proxy.IPVS) }

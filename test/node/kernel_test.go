@@ -8,8 +8,8 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 // kernel is what the host's own tools show of each facility, as sorted lines
@@ -41,7 +41,7 @@ func (s *stage) readKernel() kernel {
 // awaitKernel waits until the kernel is as it once was.
 func (s *stage) awaitKernel(when string, want kernel) {
 	s.t.Helper()
-	rig.Eventually(s.t, func() error {
+	harness.Eventually(s.t, func() error {
 		if diff := cmp.Diff(want, s.readKernel()); diff != "" {
 			return fmt.Errorf("%s, the kernel differs (-want +got):\n%s", when, diff)
 		}

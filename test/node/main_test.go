@@ -10,12 +10,12 @@ import (
 	"testing"
 	"time"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/netns"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/netns"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 func TestMain(m *testing.M) { netns.Main(m) }
@@ -23,7 +23,7 @@ func TestMain(m *testing.M) { netns.Main(m) }
 type sizes struct{ unrelatedFlows, replacements, edits, changes int }
 
 var (
-	options = rig.Flags()
+	options = harness.Flags()
 	seed    = flag.Uint64("seed", 1, "the seed of random edits")
 	size    = sizes{unrelatedFlows: 50_000, replacements: 5, edits: 600, changes: 150}
 	// modes are those that the kernel is known to have.
@@ -40,31 +40,31 @@ var (
 //	              |
 //	        caller, a, b
 type stage struct {
-	*rig.Cluster
+	*harness.Cluster
 	t *testing.T
 
 	node             *lab.Node
 	caller, a, b     *lab.Pod
 	client, upstream *lab.Host
-	fleet            *rig.Inspector
-	metrics          rig.Metrics
+	fleet            *harness.Inspector
+	metrics          harness.Metrics
 }
 
 // newStage uses manifests, which are quicker.
-func newStage(t *testing.T) *stage { return newStageOn(t, rig.Manifests) }
+func newStage(t *testing.T) *stage { return newStageOn(t, harness.Manifests) }
 
-func newStageOn(t *testing.T, source rig.Source) *stage {
-	s := &stage{Cluster: rig.Shared(t, rig.Options{Mode: options.Mode, Source: source}), t: t}
+func newStageOn(t *testing.T, source harness.Source) *stage {
+	s := &stage{Cluster: harness.Shared(t, harness.Options{Mode: options.Mode, Source: source}), t: t}
 	s.node = s.AddNode("node")
 	s.caller, s.a, s.b = s.AddPod(s.node, "caller"), s.AddPod(s.node, "a"), s.AddPod(s.node, "b")
 	s.client, s.upstream = s.AddClient("client", s.node), s.AddUpstream("upstream", s.node)
-	s.fleet, s.metrics = rig.Inspect(t, s.ControlPlanes[0].Address), rig.AgentMetrics(t, s.node)
+	s.fleet, s.metrics = harness.Inspect(t, s.ControlPlanes[0].Address), harness.AgentMetrics(t, s.node)
 	return s
 }
 
 func (s *stage) must(err error) {
 	s.t.Helper()
-	rig.Must(s.t, err)
+	harness.Must(s.t, err)
 }
 
 // start runs the node's agent, and waits until it has what has been applied.
@@ -79,7 +79,7 @@ func (s *stage) start(flags ...string) *lab.Process {
 func (s *stage) launch(mode proxy.Mode, node *lab.Node, flags ...string) *lab.Process {
 	s.t.Helper()
 	began := time.Now()
-	agent := s.StartProxyAs(rig.Switchyard, mode, node, append(flags, "--cluster-cidr="+lab.PodRange.String())...)
+	agent := s.StartProxyAs(harness.Switchyard, mode, node, append(flags, "--cluster-cidr="+lab.PodRange.String())...)
 	s.fleet.AwaitNode(node.Name, func(status *pb.NodeStatus) bool {
 		return status.GetState() == pb.NodeState_NODE_STATE_IN_SYNC && status.GetLastSync().AsTime().After(began)
 	})
@@ -94,25 +94,25 @@ func (s *stage) run(program string, args ...string) string {
 }
 
 // checks covers every port of a frontend, in both families.
-func (s *stage) checks(from *lab.Host, service *objects.Service, frontend objects.Frontend, want rig.Want) (checks []rig.Check) {
+func (s *stage) checks(from *lab.Host, service *objects.Service, frontend objects.Frontend, want harness.Want) (checks []harness.Check) {
 	for _, ip := range s.node.IP {
 		for _, target := range service.Targets(frontend, ip) {
-			checks = append(checks, rig.Check{Name: service.Name, From: from, To: target, Want: want})
+			checks = append(checks, harness.Check{Name: service.Name, From: from, To: target, Want: want})
 		}
 	}
 	return checks
 }
 
 // expect waits until a pod gets what is wanted at a Service's ClusterIPs.
-func (s *stage) expect(service *objects.Service, want rig.Want) {
+func (s *stage) expect(service *objects.Service, want harness.Want) {
 	s.t.Helper()
 	s.ExpectAll(s.checks(s.caller.Host, service, objects.ClusterIP, want)...)
 }
 
 // tcpAt returns a check of a TCP port at both addresses.
-func tcpAt(from *lab.Host, to lab.Addrs, port uint16, want rig.Want) (checks []rig.Check) {
+func tcpAt(from *lab.Host, to lab.Addrs, port uint16, want harness.Want) (checks []harness.Check) {
 	for _, ip := range to {
-		checks = append(checks, rig.Check{From: from, To: lab.TCP.To(ip, port), Want: want})
+		checks = append(checks, harness.Check{From: from, To: lab.TCP.To(ip, port), Want: want})
 	}
 	return checks
 }
@@ -162,8 +162,8 @@ func (s *stage) startFlows(service *objects.Service) load {
 	return l
 }
 
-func (s *stage) routesTo(service *objects.Service) []rig.Check {
-	return slices.Concat(s.checks(s.caller.Host, service, objects.ClusterIP, rig.Want{}), s.checks(s.client, service, objects.NodePort, rig.Want{}))
+func (s *stage) routesTo(service *objects.Service) []harness.Check {
+	return slices.Concat(s.checks(s.caller.Host, service, objects.ClusterIP, harness.Want{}), s.checks(s.client, service, objects.NodePort, harness.Want{}))
 }
 
 // await waits until each target has had some more probes, the last of them to its liking.
@@ -173,7 +173,7 @@ func (l load) await(probes int, good func(lab.Result) bool) {
 	for target, traffic := range l.traffic {
 		enough[target] = traffic.Tally().Sent + probes
 	}
-	rig.Eventually(l.s.t, func() error {
+	harness.Eventually(l.s.t, func() error {
 		var errs []error
 		for target, traffic := range l.traffic {
 			if tally := traffic.Tally(); tally.Sent < enough[target] || !good(tally.Last) {

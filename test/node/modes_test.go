@@ -9,10 +9,10 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 // agentCommand has none of the flags that lead to a control plane.
@@ -54,7 +54,7 @@ func testRoundTrip(s *stage, other proxy.Mode) {
 
 	s.must(agent.Stop())
 	agent = s.launch(other, s.node)
-	rig.Eventually(s.t, func() error {
+	harness.Eventually(s.t, func() error {
 		left := s.readKernel()[s.Mode]
 		if other == proxy.IPVS { // which has iptables rules of its own
 			left = slices.DeleteFunc(left, func(line string) bool { return strings.Contains(line, "SWYV") })
@@ -90,13 +90,13 @@ table ip mangle {
 func TestOtherProgramsRulesOutliveTheAgentAndItsCleanUp(t *testing.T) {
 	s := newStage(t)
 	s.run("nft", foreignTables)
-	var theirs []rig.Check
+	var theirs []harness.Check
 	for i, program := range []string{"iptables-nft", "iptables-legacy"} {
 		address := lab.ExternalRange.Nth(uint16(65400 + i))[lab.IPv4]
 		s.run("sh", "-ec", `$0 -t nat -N THEIRS; $0 -t nat -A PREROUTING -j THEIRS; $0 -N THEIRS; $0 -A FORWARD -j THEIRS
 			$0 -t nat -A THEIRS -d $1 -p tcp -m comment --comment 'not "SWY-" -j' -j DNAT --to-destination $2`,
 			program, address.String(), s.b.Addr(objects.PodPort).String())
-		theirs = append(theirs, rig.Check{From: s.client, To: lab.TCP.To(address, objects.ServicePort), Want: rig.Reaches(s.b)})
+		theirs = append(theirs, harness.Check{From: s.client, To: lab.TCP.To(address, objects.ServicePort), Want: harness.Reaches(s.b)})
 	}
 	mangle := func() string { return s.run("nft", "list", "table", "ip", "mangle") }
 	before, mangleBefore := s.readKernel(), mangle()
@@ -105,7 +105,7 @@ func TestOtherProgramsRulesOutliveTheAgentAndItsCleanUp(t *testing.T) {
 	agent := s.start()
 	for _, pods := range [][]*lab.Pod{{s.a}, nil, {s.b}} {
 		s.Apply(service.BackedBy(pods...)...)
-		s.expect(service, rig.Reaches(pods...))
+		s.expect(service, harness.Reaches(pods...))
 	}
 	s.must(agent.Restart())
 	s.Settle()
@@ -119,7 +119,7 @@ func TestOtherProgramsRulesOutliveTheAgentAndItsCleanUp(t *testing.T) {
 	if after := mangle(); after != mangleBefore {
 		t.Errorf("the mangle table was\n%s\nand is\n%s", mangleBefore, after)
 	}
-	s.expect(service, rig.ReachesHost(s.upstream))
+	s.expect(service, harness.ReachesHost(s.upstream))
 	s.ExpectAll(theirs...)
 }
 
@@ -151,7 +151,7 @@ func TestWhatTheHostLacksIsNamedBeforeAnythingIsTouched(t *testing.T) {
 	} {
 		process, err := s.node.Start(command)
 		s.must(err)
-		rig.Eventually(t, func() error {
+		harness.Eventually(t, func() error {
 			if process.Running() {
 				return fmt.Errorf("the agent runs, and should have said %q", want)
 			}
@@ -162,7 +162,7 @@ func TestWhatTheHostLacksIsNamedBeforeAnythingIsTouched(t *testing.T) {
 		}
 	}
 	s.awaitKernel("after the failed starts", before)
-	s.expect(service, rig.Reaches(s.a))
+	s.expect(service, harness.Reaches(s.a))
 }
 
 // IPVS binds ClusterIPs to the node, and they stay there until a takeover has ended.
@@ -175,10 +175,10 @@ func TestANodeThatHoldsAClusterIPReachesOtherNodesThroughIt(t *testing.T) {
 			s.run("ip", "address", "add", service.Target(family).Address.Addr().String(), "dev", "lo")
 		}
 	}
-	s.StartProxyAs(rig.Switchyard, s.Mode, s.node) // with no way to tell pods from other sources
+	s.StartProxyAs(harness.Switchyard, s.Mode, s.node) // with no way to tell pods from other sources
 	for _, family := range lab.Families {
 		target := service.Target(family)
 		target.Source = target.Address.Addr()
-		s.Expect(s.node.Host, target, rig.Reaches(far))
+		s.Expect(s.node.Host, target, harness.Reaches(far))
 	}
 }

@@ -8,10 +8,10 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 )
 
 func TestOddServicesWorkAndOpenNoAllowList(t *testing.T) {
@@ -19,7 +19,7 @@ func TestOddServicesWorkAndOpenNoAllowList(t *testing.T) {
 	friend, err := s.client.AddAddress()
 	s.must(err)
 	friends := friend.Alone().Strings()
-	var checks []rig.Check
+	var checks []harness.Check
 	// offer applies a Service that admits only the friend, and has every option that names a kernel object.
 	offer := func(name string, pod *lab.Pod, edit func(*objects.Service)) {
 		service := objects.NewService(name).LoadBalancer(friends...).ExternalLocal().Affinity(60)
@@ -32,9 +32,9 @@ func TestOddServicesWorkAndOpenNoAllowList(t *testing.T) {
 			inside, outside := service.Targets(objects.ClusterIP, friend[family]), service.Targets(objects.LoadBalancerIP, friend[family])
 			for _, i := range slices.Compact([]int{0, len(inside) - 1}) {
 				checks = append(checks,
-					rig.Check{Name: name, From: s.caller.Host, To: inside[i], Want: rig.Reaches(pod)},
-					rig.Check{Name: name, From: s.client, To: outside[i].From(friend), Want: rig.Reaches(pod)},
-					rig.Check{Name: name, From: s.client, To: outside[i], Want: rig.Dropped})
+					harness.Check{Name: name, From: s.caller.Host, To: inside[i], Want: harness.Reaches(pod)},
+					harness.Check{Name: name, From: s.client, To: outside[i].From(friend), Want: harness.Reaches(pod)},
+					harness.Check{Name: name, From: s.client, To: outside[i], Want: harness.Dropped})
 			}
 		}
 	}

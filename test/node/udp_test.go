@@ -10,10 +10,10 @@ import (
 
 	"github.com/vishvananda/netlink"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 )
 
 // No other change follows a step, so nothing but the step can move the flow.
@@ -46,7 +46,7 @@ func TestTheRetryOfAFailedWriteAlsoMovesUDPFlows(t *testing.T) {
 	}
 	unblock()
 	flows.reaches(s.b)
-	s.expect(service, rig.Reaches(s.b))
+	s.expect(service, harness.Reaches(s.b))
 	s.fleet.AwaitState(s.node.Name, pb.NodeState_NODE_STATE_IN_SYNC)
 }
 
@@ -62,7 +62,7 @@ func TestCleaningUpAmongManyUnrelatedFlows(t *testing.T) {
 		for i := range times {
 			pod := pods[i%2]
 			s.Apply(append(dns.BackedBy(pod), web.BackedBy(pod)...)...)
-			s.expect(web, rig.Reaches(pod))
+			s.expect(web, harness.Reaches(pod))
 			flows.reaches(pod)
 		}
 	}

@@ -14,11 +14,11 @@ import (
 	"golang.org/x/sys/unix"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 const syncFailures = "switchyard_agent_sync_failures_total"
@@ -58,7 +58,7 @@ func (s *stage) seizeTables() (release func()) {
 	for _, family := range []string{"ip", "ip6"} {
 		fmt.Fprintf(commands, "delete table %s switchyard\nadd table %[1]s switchyard { flags owner; }\n", family)
 	}
-	rig.Eventually(s.t, func() error {
+	harness.Eventually(s.t, func() error {
 		if listing := s.run("nft", "list", "ruleset"); strings.Count(listing, "flags owner") != 2 {
 			return fmt.Errorf("nft has not taken both tables:\n%s", listing)
 		}
@@ -89,14 +89,14 @@ func TestAHealthPortSaysYesOnlyOnceTheRulesExist(t *testing.T) {
 	port := service.Spec.HealthCheckNodePort
 	s.Apply(service.Backed()...)
 	s.startBlockable()
-	rig.Eventually(t, func() error { return s.httpStatus(port, http.StatusServiceUnavailable) })
+	harness.Eventually(t, func() error { return s.httpStatus(port, http.StatusServiceUnavailable) })
 
 	unblock := s.blockWrites()
 	s.applyInVain(service.BackedBy(s.a)...)
 	s.must(s.httpStatus(port, http.StatusServiceUnavailable))
 	unblock()
-	rig.Eventually(t, func() error { return s.httpStatus(port, http.StatusOK) })
-	s.must(s.checks(s.client, service, objects.LoadBalancerIP, rig.Reaches(s.a))[lab.IPv4].Try())
+	harness.Eventually(t, func() error { return s.httpStatus(port, http.StatusOK) })
+	s.must(s.checks(s.client, service, objects.LoadBalancerIP, harness.Reaches(s.a))[lab.IPv4].Try())
 }
 
 func TestOneServicesFaultIsNamedAndMendsUnprompted(t *testing.T) {
@@ -117,7 +117,7 @@ func testTakenHealthPort(t *testing.T) {
 	s.awaitFault(service, pb.ServiceFault_KIND_HEALTH_PORT)
 
 	s.must(squatter.Close())
-	rig.Eventually(t, func() error { return s.httpStatus(service.Spec.HealthCheckNodePort, http.StatusOK) })
+	harness.Eventually(t, func() error { return s.httpStatus(service.Spec.HealthCheckNodePort, http.StatusOK) })
 	s.fleet.AwaitNode(s.node.Name, func(status *pb.NodeStatus) bool { return status.GetFaultCount() == 0 })
 }
 
@@ -175,26 +175,26 @@ func testRefusedService(t *testing.T) {
 	// IPVS mode would take over another's server on a ClusterIP.
 	relent := refusals[s.Mode](s, bad.Targets(objects.ExternalIP, s.node.IP[lab.IPv4])[0].Address)
 	s.must(agent.Restart())
-	s.expect(changed, rig.Reaches(s.b))
-	s.expect(added, rig.Reaches(s.a))
+	s.expect(changed, harness.Reaches(s.b))
+	s.expect(added, harness.Reaches(s.a))
 	if status := s.awaitFault(bad, pb.ServiceFault_KIND_ISOLATED); status.GetState() != pb.NodeState_NODE_STATE_FAILING || status.GetError() != "" {
 		t.Errorf("want a failing node whose syncs succeed: %v", status)
 	}
 	s.awaitEvent(bad, "FailedToProgramService")
 
 	isolated := time.Now()
-	rig.Eventually(t, func() error {
+	harness.Eventually(t, func() error {
 		if time.Since(isolated) < 3*syncPeriod {
 			return errors.New("a stuck node would not have failed its health check yet")
 		}
 		return s.httpStatus(proxy.HealthPort, http.StatusOK)
 	})
 	s.Apply(changed.BackedBy(s.a)...)
-	s.expect(changed, rig.Reaches(s.a))
+	s.expect(changed, harness.Reaches(s.a))
 	s.awaitFault(bad, pb.ServiceFault_KIND_ISOLATED)
 
 	relent()
-	s.expect(bad, rig.Reaches(s.a))
+	s.expect(bad, harness.Reaches(s.a))
 	if status := s.fleet.AwaitState(s.node.Name, pb.NodeState_NODE_STATE_IN_SYNC); status.GetFaultCount() != 0 {
 		t.Errorf("after recovery: %v", status)
 	}
@@ -203,7 +203,7 @@ func testRefusedService(t *testing.T) {
 // awaitEvent waits for a warning that names the node. Without an API server the replica logs it.
 func (s *stage) awaitEvent(service *objects.Service, reason string) {
 	s.t.Helper()
-	rig.Eventually(s.t, func() error {
+	harness.Eventually(s.t, func() error {
 		record := s.ControlPlanes[0].Log()
 		if s.API != nil {
 			events, err := s.API.Client.EventsV1().Events(service.Namespace).List(s.t.Context(), metav1.ListOptions{FieldSelector: "type=Warning"})

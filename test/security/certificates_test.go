@@ -10,9 +10,9 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/util/cert"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
 	"github.com/switchyard-proxy/switchyard/internal/trust"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 func TestCertificatesRotateAndOutlastBlockedRenewal(t *testing.T) {
@@ -20,13 +20,13 @@ func TestCertificatesRotateAndOutlastBlockedRenewal(t *testing.T) {
 	everything := rbacv1.PolicyRule{APIGroups: []string{"*"}, Resources: []string{"*"}, Verbs: []string{"*"}}
 	c.grant("switchyard", everything)
 	kubeconfig, err := c.API.KubeconfigFor(c.token("switchyard", "", ""))
-	rig.Must(t, err)
+	harness.Must(t, err)
 	setVerbs := func(verbs ...string) {
 		rules := []rbacv1.PolicyRule{{APIGroups: []string{"authentication.k8s.io"}, Resources: []string{"*"}, Verbs: []string{"*"}}, everything}
 		rules[1].Verbs = verbs
 		_, err := c.API.Client.RbacV1().ClusterRoles().Update(t.Context(),
 			&rbacv1.ClusterRole{ObjectMeta: metav1.ObjectMeta{Name: "switchyard"}, Rules: rules}, metav1.UpdateOptions{})
-		rig.Must(t, err)
+		harness.Must(t, err)
 	}
 	replica, r := c.startReplica("replica", "--kubeconfig="+kubeconfig, "--ca-lifetime=16s", "--max-stream-age=1s"), c.newRoute()
 	first := c.bundle()
@@ -36,7 +36,7 @@ func TestCertificatesRotateAndOutlastBlockedRenewal(t *testing.T) {
 	// This is the kubelet's part.
 	keepMounted := func(until func(bundle string) error) {
 		t.Helper()
-		rig.Eventually(t, func() error {
+		harness.Eventually(t, func() error {
 			bundle := c.bundle()
 			c.file("ca.crt", bundle)
 			return until(bundle)
@@ -49,9 +49,9 @@ func TestCertificatesRotateAndOutlastBlockedRenewal(t *testing.T) {
 		}
 		return nil
 	})
-	connections := rig.AgentMetrics(t, r.node).Value("switchyard_agent_connections_total")
+	connections := harness.AgentMetrics(t, r.node).Value("switchyard_agent_connections_total")
 	keepMounted(func(string) error {
-		if rig.AgentMetrics(t, r.node).Value("switchyard_agent_connections_total") < connections+2 {
+		if harness.AgentMetrics(t, r.node).Value("switchyard_agent_connections_total") < connections+2 {
 			return errors.New("the agent has not connected under the new CA")
 		}
 		return nil
@@ -59,11 +59,11 @@ func TestCertificatesRotateAndOutlastBlockedRenewal(t *testing.T) {
 	r.swap()
 
 	setVerbs("get", "list", "watch")
-	metrics, alerted := rig.ReplicaMetrics(t, replica), false
+	metrics, alerted := harness.ReplicaMetrics(t, replica), false
 	keepMounted(func(string) error {
 		left := metrics.Value("switchyard_certificate_expiry_timestamp_seconds", "certificate=ca") - float64(time.Now().UnixMilli())/1000
 		alerted = alerted || (left > 0 && left < 0.2*metrics.Value("switchyard_certificate_lifetime_seconds", "certificate=ca"))
-		if left > 0 || rig.AgentMetrics(t, r.node).Value("switchyard_agent_connected") == 1 {
+		if left > 0 || harness.AgentMetrics(t, r.node).Value("switchyard_agent_connected") == 1 {
 			return errors.New("the CA has not expired, or the agent has not noticed")
 		}
 		return nil
@@ -75,7 +75,7 @@ func TestCertificatesRotateAndOutlastBlockedRenewal(t *testing.T) {
 
 	setVerbs("*")
 	keepMounted(func(string) error {
-		if rig.AgentMetrics(t, r.node).Value("switchyard_agent_connected") != 1 {
+		if harness.AgentMetrics(t, r.node).Value("switchyard_agent_connected") != 1 {
 			return errors.New("the agent has not come back")
 		}
 		return nil
@@ -90,7 +90,7 @@ func TestTheUsersOwnFilesAreFollowed(t *testing.T) {
 	// The chain is the certificate and then its CA.
 	install := func(name string) (flags []string, chain string) {
 		certificates, key, err := cert.GenerateSelfSignedCertKey(name, nil, nil)
-		rig.Must(t, err)
+		harness.Must(t, err)
 		chain = string(certificates)
 		return []string{
 			"--ca-file=" + c.file("own-ca.crt", chain+string(key)), "--tls-cert-file=" + c.file("tls.crt", chain), "--tls-key-file=" + c.file("tls.key", string(key)),
@@ -98,16 +98,16 @@ func TestTheUsersOwnFilesAreFollowed(t *testing.T) {
 	}
 	flags, _ := install("some-other-name")
 	wrong, err := proxy.StartControlPlane(c.AddHost("wrong"), append(flags, secure, "--kubeconfig="+c.API.Kubeconfig)...)
-	rig.Must(t, err)
+	harness.Must(t, err)
 	if wrong.Wait(t.Context()) == nil || !strings.Contains(wrong.Log(), trust.ServerName) {
 		t.Errorf("with a certificate for another name: %s", wrong.Log())
 	}
 
 	flags, first := install(trust.ServerName)
 	replica, token := c.startReplica("replica", flags...), c.token(agentAccount, trust.Audience, "node-a")
-	rig.Must(t, watchAs(t.Context(), c.dial(replica, first, token), "node-a"))
+	harness.Must(t, watchAs(t.Context(), c.dial(replica, first, token), "node-a"))
 	_, second := install(trust.ServerName)
-	rig.Eventually(t, func() error {
+	harness.Eventually(t, func() error {
 		if c.bundle() != second {
 			return errors.New("the new CA, without the key beside it, has not been published")
 		}

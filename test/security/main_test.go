@@ -12,14 +12,14 @@ import (
 	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/apiserver"
-	"github.com/switchyard-proxy/switchyard/internal/lab/netns"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
 	"github.com/switchyard-proxy/switchyard/internal/trust"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/apiserver"
+	"github.com/switchyard-proxy/switchyard/test/lab/netns"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 func TestMain(m *testing.M) { netns.Main(m) }
@@ -33,20 +33,20 @@ const (
 
 // cluster is an API server, to which a test adds replicas with security on.
 type cluster struct {
-	*rig.Cluster
+	*harness.Cluster
 	t *testing.T
 }
 
 func newCluster(t *testing.T) cluster {
 	t.Parallel()
-	// Naming kube-proxy keeps the rig from starting replicas of its own.
-	return cluster{rig.New(t, rig.Options{Proxy: rig.KubeProxy}), t}
+	// Naming kube-proxy keeps the harness from starting replicas of its own.
+	return cluster{harness.New(t, harness.Options{Proxy: harness.KubeProxy}), t}
 }
 
 func (c cluster) startReplica(name string, flags ...string) *proxy.ControlPlane {
 	replica, err := proxy.StartControlPlane(c.AddHost(name), append([]string{secure, "--kubeconfig=" + c.API.Kubeconfig}, flags...)...)
-	rig.Must(c.t, err)
-	rig.Must(c.t, replica.AwaitReady(c.t.Context()))
+	harness.Must(c.t, err)
+	harness.Must(c.t, replica.AwaitReady(c.t.Context()))
 	return replica
 }
 
@@ -55,33 +55,33 @@ func (c cluster) startAgent(node *lab.Node, replica *proxy.ControlPlane, flags .
 	token := c.file(node.Name+".token", c.token(agentAccount, trust.Audience, node.Name))
 	agent, err := proxy.StartAgent(node, proxy.NFTables, []*proxy.ControlPlane{replica},
 		append([]string{secure, "--token-file=" + token, "--kubeconfig=" + c.API.Kubeconfig}, flags...)...)
-	rig.Must(c.t, err)
+	harness.Must(c.t, err)
 	return agent
 }
 
 func (c cluster) token(account, audience, node string) string {
 	token, err := c.API.Token(c.t.Context(), apiserver.TokenRequest{Namespace: namespace, Account: account, Audience: audience, Node: node})
-	rig.Must(c.t, err)
+	harness.Must(c.t, err)
 	return token
 }
 
 // file replaces a file in one step, as the kubelet does.
 func (c cluster) file(name, content string) string {
 	path := filepath.Join(c.Lab.Dir, name)
-	rig.Must(c.t, os.WriteFile(path+".new", []byte(content), 0o600))
-	rig.Must(c.t, os.Rename(path+".new", path))
+	harness.Must(c.t, os.WriteFile(path+".new", []byte(content), 0o600))
+	harness.Must(c.t, os.Rename(path+".new", path))
 	return path
 }
 
 func (c cluster) grant(account string, rules ...rbacv1.PolicyRule) {
 	meta, rbac := metav1.ObjectMeta{Name: account}, c.API.Client.RbacV1()
 	_, err := rbac.ClusterRoles().Create(c.t.Context(), &rbacv1.ClusterRole{ObjectMeta: meta, Rules: rules}, metav1.CreateOptions{})
-	rig.Must(c.t, err)
+	harness.Must(c.t, err)
 	_, err = rbac.ClusterRoleBindings().Create(c.t.Context(), &rbacv1.ClusterRoleBinding{
 		ObjectMeta: meta, RoleRef: rbacv1.RoleRef{Kind: "ClusterRole", Name: account},
 		Subjects: []rbacv1.Subject{{Kind: "ServiceAccount", Namespace: namespace, Name: account}},
 	}, metav1.CreateOptions{})
-	rig.Must(c.t, err)
+	harness.Must(c.t, err)
 }
 
 func permission(resource string) rbacv1.PolicyRule {
@@ -90,7 +90,7 @@ func permission(resource string) rbacv1.PolicyRule {
 
 // bundle returns the CAs that are published now.
 func (c cluster) bundle() (bundle string) {
-	rig.Eventually(c.t, func() error {
+	harness.Eventually(c.t, func() error {
 		published, err := c.API.Client.CoreV1().ConfigMaps(namespace).Get(c.t.Context(), caName, metav1.GetOptions{})
 		bundle = published.Data[trust.CAKey]
 		return err
@@ -100,9 +100,9 @@ func (c cluster) bundle() (bundle string) {
 
 func (c cluster) dial(replica *proxy.ControlPlane, bundle, token string) *grpc.ClientConn {
 	options, err := trust.DialOptions([]byte(bundle), func() (string, error) { return token, nil })
-	rig.Must(c.t, err)
+	harness.Must(c.t, err)
 	conn, err := grpc.NewClient("passthrough:///"+replica.Address, append(options, grpc.WithNoProxy())...)
-	rig.Must(c.t, err)
+	harness.Must(c.t, err)
 	c.t.Cleanup(func() { _ = conn.Close() })
 	return conn
 }
@@ -148,5 +148,5 @@ func (r *route) swap() {
 
 func (r *route) expectUnchanged() {
 	r.t.Helper()
-	r.Expect(r.node.Host, r.service.Target(lab.IPv4), rig.Reaches(r.pod))
+	r.Expect(r.node.Host, r.service.Target(lab.IPv4), harness.Reaches(r.pod))
 }

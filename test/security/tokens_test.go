@@ -12,10 +12,10 @@ import (
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/status"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
 	"github.com/switchyard-proxy/switchyard/internal/trust"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 func expectStatus(t *testing.T, what string, err error, code codes.Code, reason string) {
@@ -30,7 +30,7 @@ func TestOnlyANodesOwnTokenGetsItsView(t *testing.T) {
 	replica, own := c.startReplica("replica"), c.token(agentAccount, trust.Audience, "node-a")
 	ending := func(in time.Duration) string {
 		token, err := c.API.Expiring(own, time.Now().Add(in))
-		rig.Must(t, err)
+		harness.Must(t, err)
 		return token
 	}
 	for _, attempt := range []struct {
@@ -51,7 +51,7 @@ func TestOnlyANodesOwnTokenGetsItsView(t *testing.T) {
 	}
 
 	plain, err := grpc.NewClient("passthrough:///"+replica.Address, append(trust.InsecureDialOptions(), grpc.WithNoProxy())...)
-	rig.Must(t, err)
+	harness.Must(t, err)
 	defer plain.Close()
 	expectStatus(t, "without TLS", watchAs(t.Context(), plain, "node-a"), codes.Unavailable, "")
 
@@ -73,13 +73,13 @@ func TestInspectionAndPeerCallsNeedPermission(t *testing.T) {
 	replica := c.startReplica("replica", "--peers="+other.Address, "--token-file="+c.file("peer.token", peerToken))
 	bundle := c.bundle()
 	tlsConfig, err := trust.TLSConfig([]byte(bundle))
-	rig.Must(t, err)
+	harness.Must(t, err)
 	get := func(scheme, token string) int {
 		request, err := http.NewRequestWithContext(t.Context(), http.MethodGet, fmt.Sprintf("%s://%s/api/v1/nodes", scheme, replica.Host.Addr(proxy.HTTPPort)), nil)
-		rig.Must(t, err)
+		harness.Must(t, err)
 		request.Header.Set("Authorization", "Bearer "+token)
 		response, err := (&http.Transport{TLSClientConfig: tlsConfig, DisableKeepAlives: true}).RoundTrip(request)
-		rig.Must(t, err)
+		harness.Must(t, err)
 		defer response.Body.Close()
 		return response.StatusCode
 	}
@@ -100,7 +100,7 @@ func TestInspectionAndPeerCallsNeedPermission(t *testing.T) {
 		_, err := pb.NewInspectClient(conn).ListNodes(t.Context(), &pb.ListNodesRequest{})
 		expectStatus(t, caller.name+" lists nodes", err, caller.inspect, "")
 		snapshot, err := pb.NewInspectClient(conn).GetSnapshot(t.Context(), &pb.GetSnapshotRequest{Node: "node-a"})
-		rig.Must(t, err)
+		harness.Must(t, err)
 		_, err = snapshot.Recv()
 		expectStatus(t, caller.name+" gets a snapshot", err, caller.inspect, "")
 		_, err = pb.NewPeerClient(conn).ReadKernel(t.Context(), &pb.ReadKernelRequest{Node: "absent"})
@@ -114,7 +114,7 @@ func TestInspectionAndPeerCallsNeedPermission(t *testing.T) {
 
 	// The two share a CA, and the one has called the other with its token.
 	fleet, err := pb.NewInspectClient(c.dial(replica, bundle, c.token("inspector", trust.Audience, ""))).ListNodes(t.Context(), &pb.ListNodesRequest{})
-	rig.Must(t, err)
+	harness.Must(t, err)
 	if all := fleet.GetReplicas(); len(all) != 2 || all[0].GetError()+all[1].GetError() != "" {
 		t.Errorf("the replicas are %v", all)
 	}
@@ -125,9 +125,9 @@ func TestStreamsOutliveTheAPIServer(t *testing.T) {
 	replica, r := c.startReplica("replica", "--max-stream-age=2s"), c.newRoute()
 	c.startAgent(r.node, replica)
 	r.swap()
-	agent, server := rig.AgentMetrics(t, r.node), rig.ReplicaMetrics(t, replica)
+	agent, server := harness.AgentMetrics(t, r.node), harness.ReplicaMetrics(t, replica)
 
-	rig.Must(t, c.API.Process.Kill())
+	harness.Must(t, c.API.Process.Kill())
 	server.AwaitAtLeast(11, "switchyard_api_contact_age_seconds")
 	streams := agent.Value("switchyard_agent_connections_total")
 	server.AwaitAtLeast(16, "switchyard_api_contact_age_seconds")
@@ -135,6 +135,6 @@ func TestStreamsOutliveTheAPIServer(t *testing.T) {
 		t.Error("the stream did not stay open")
 	}
 	r.expectUnchanged()
-	rig.Must(t, c.API.Restart(t.Context()))
+	harness.Must(t, c.API.Restart(t.Context()))
 	r.swap()
 }

@@ -12,11 +12,11 @@ import (
 	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/apiserver"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/apiserver"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 // startCleanup runs the clean-up as the chart does.
@@ -27,7 +27,7 @@ func (m *migration) startCleanup(flags ...string) *lab.Process {
 
 func (m *migration) awaitSuccess(process *lab.Process) {
 	m.t.Helper()
-	rig.Eventually(m.t, func() error {
+	harness.Eventually(m.t, func() error {
 		if process.Running() {
 			return fmt.Errorf("%s still runs: %s", process, process.LogTail(1))
 		}
@@ -39,7 +39,7 @@ func (m *migration) awaitSuccess(process *lab.Process) {
 // expectWaiting wants a clean-up that gives a reason to wait, and removes nothing.
 func (m *migration) expectWaiting(cleanup *lab.Process, ours []string, reason string) {
 	m.t.Helper()
-	rig.Eventually(m.t, func() error {
+	harness.Eventually(m.t, func() error {
 		if cleanup.Running() && !strings.Contains(cleanup.LogTail(1), reason) {
 			return errors.New("the clean-up last said " + cleanup.LogTail(1))
 		}
@@ -65,14 +65,14 @@ func TestCleanupWaitsForARunningKubeProxyToSync(t *testing.T) {
 
 			// This one runs beside the dead one's rules, and may not list Services.
 			cleanup = m.startCleanup()
-			stuck := m.StartProxyAs(rig.KubeProxy, m.from, m.node, "--kubeconfig="+m.nodeOnlyKubeconfig())
+			stuck := m.StartProxyAs(harness.KubeProxy, m.from, m.node, "--kubeconfig="+m.nodeOnlyKubeconfig())
 			m.expectWaiting(cleanup, ours, "has not finished a sync")
 			m.must(stuck.Kill())
 
 			m.startKubeProxy()
 			m.awaitSuccess(cleanup)
 			m.awaitNone(switchyardObject)
-			m.Expect(m.client.Host, m.busy.Targets(objects.ClusterIP, m.node.IP[lab.IPv4])[0], rig.Reaches(m.server))
+			m.Expect(m.client.Host, m.busy.Targets(objects.ClusterIP, m.node.IP[lab.IPv4])[0], harness.Reaches(m.server))
 		})
 	}
 }
@@ -92,7 +92,7 @@ func TestCleanupWaitsForDeletedRulesToComeBack(t *testing.T) {
 			m.expectWaiting(cleanup, ours, "its IPv6 rules are missing")
 			m.must(m.kubeProxy.Restart())
 			m.awaitSuccess(cleanup)
-			m.Expect(m.client.Host, m.busy.Targets(objects.ClusterIP, m.node.IP[lab.IPv6])[0], rig.Reaches(m.server))
+			m.Expect(m.client.Host, m.busy.Targets(objects.ClusterIP, m.node.IP[lab.IPv6])[0], harness.Reaches(m.server))
 		})
 	}
 }

@@ -5,7 +5,7 @@ package takeover
 import (
 	"testing"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 func TestKubeProxyThatStartsSecondKeepsItsRulesWithIPVS(t *testing.T) {

@@ -12,10 +12,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 const statusPort = 10282
@@ -36,7 +36,7 @@ var (
 
 // migration is one node that starts out with kube-proxy.
 type migration struct {
-	*rig.Cluster
+	*harness.Cluster
 	route
 	t *testing.T
 
@@ -51,7 +51,7 @@ type migration struct {
 
 // newBareNode has Services, and no proxy yet.
 func newBareNode(t *testing.T, r route) *migration {
-	m := &migration{Cluster: rig.Shared(t, rig.Options{}), route: r, t: t}
+	m := &migration{Cluster: harness.Shared(t, harness.Options{}), route: r, t: t}
 	m.node = m.AddNode("node")
 	m.client, m.server, m.outsider = m.AddPod(m.node, "client"), m.AddPod(m.node, "server"), m.AddClient("outsider", m.node)
 	m.busy = objects.NewService("busy", objects.Port(lab.TCP, 80, objects.PodPort), objects.Port(lab.UDP, 53, objects.PodPort)).NodePort()
@@ -69,7 +69,7 @@ func newMigration(t *testing.T, r route) *migration {
 		}
 	}
 	m.Settle()
-	m.Expect(m.client.Host, m.empty.Target(lab.IPv4), rig.Refused)
+	m.Expect(m.client.Host, m.empty.Target(lab.IPv4), harness.Refused)
 	return m
 }
 
@@ -77,10 +77,10 @@ func newMigration(t *testing.T, r route) *migration {
 // that while the agent's are there, nor can its pages, whose ports may be taken.
 func (m *migration) startKubeProxy() {
 	m.t.Helper()
-	m.kubeProxy = m.StartProxyAs(rig.KubeProxy, m.from, m.node, append([]string{clusterCIDR, "-v=4"}, m.kubeProxyFlags...)...)
+	m.kubeProxy = m.StartProxyAs(harness.KubeProxy, m.from, m.node, append([]string{clusterCIDR, "-v=4"}, m.kubeProxyFlags...)...)
 	for _, family := range lab.Families {
 		synced := regexp.MustCompile(`yncProxyRules complete".*ipFamily="` + family.String())
-		rig.Eventually(m.t, func() error {
+		harness.Eventually(m.t, func() error {
 			if !synced.MatchString(m.kubeProxy.Log()) {
 				return fmt.Errorf("kube-proxy has not synced %s", family)
 			}
@@ -92,7 +92,7 @@ func (m *migration) startKubeProxy() {
 // startAgent returns once it is ready, and has seen kube-proxy.
 func (m *migration) startAgent() {
 	m.t.Helper()
-	m.agent = m.StartProxyAs(rig.Switchyard, m.to, m.node, clusterCIDR, fmt.Sprint("--status-bind-address=127.0.0.1:", statusPort))
+	m.agent = m.StartProxyAs(harness.Switchyard, m.to, m.node, clusterCIDR, fmt.Sprint("--status-bind-address=127.0.0.1:", statusPort))
 	m.awaitPage(statusPort, "/readyz")
 	m.awaitKubeProxySeen()
 }
@@ -131,7 +131,7 @@ func (m *migration) startWithoutHostPID(env []string, flags ...string) *lab.Proc
 
 func (m *migration) awaitLog(process *lab.Process, text string) {
 	m.t.Helper()
-	rig.Eventually(m.t, func() error {
+	harness.Eventually(m.t, func() error {
 		if !strings.Contains(process.Log(), text) {
 			return fmt.Errorf("%s has not logged %q", process, text)
 		}
@@ -142,7 +142,7 @@ func (m *migration) awaitLog(process *lab.Process, text string) {
 // awaitAgentOn waits until it is the agent that answers on a port.
 func (m *migration) awaitAgentOn(port uint16) {
 	m.t.Helper()
-	rig.Eventually(m.t, func() error {
+	harness.Eventually(m.t, func() error {
 		response, err := m.node.Request(m.t.Context(), http.MethodGet, fmt.Sprintf("http://127.0.0.1:%d/healthz", port))
 		if err == nil && response.Header.Get("Server") != "switchyard" {
 			err = fmt.Errorf("another program answers on port %d", port)
@@ -170,7 +170,7 @@ func (m *migration) expectKept(owned *regexp.Regexp, before []string, period tim
 
 func (m *migration) awaitKubeProxySeen() {
 	m.t.Helper()
-	rig.Eventually(m.t, func() error {
+	harness.Eventually(m.t, func() error {
 		if !strings.Contains(m.awaitPage(statusPort, "/metrics"), "\nswitchyard_agent_kube_proxy_running 1\n") {
 			return fmt.Errorf("%s has not seen kube-proxy", m.agent)
 		}
@@ -180,7 +180,7 @@ func (m *migration) awaitKubeProxySeen() {
 
 func (m *migration) awaitPage(port uint16, path string) (body string) {
 	m.t.Helper()
-	rig.Eventually(m.t, func() (err error) {
+	harness.Eventually(m.t, func() (err error) {
 		body, err = m.node.GetOK(m.t.Context(), fmt.Sprintf("http://127.0.0.1:%d%s", port, path))
 		return err
 	})
@@ -208,7 +208,7 @@ func (m *migration) objects(owned *regexp.Regexp) []string {
 
 func (m *migration) awaitNone(owned *regexp.Regexp) {
 	m.t.Helper()
-	rig.Eventually(m.t, func() error {
+	harness.Eventually(m.t, func() error {
 		if left := m.objects(owned); len(left) > 0 {
 			return fmt.Errorf("the node still has %v", left)
 		}
@@ -240,7 +240,7 @@ func (m *migration) run(command string) string {
 
 func (m *migration) must(err error) {
 	m.t.Helper()
-	rig.Must(m.t, err)
+	harness.Must(m.t, err)
 }
 
 // load is traffic to the busy Service, by what it is.
@@ -259,7 +259,7 @@ func (m *migration) startLoad() load {
 	for _, family := range lab.Families {
 		for frontend, from := range map[objects.Frontend]*lab.Host{objects.ClusterIP: m.client.Host, objects.NodePort: m.outsider} {
 			for _, target := range m.busy.Targets(frontend, m.node.IP[family]) {
-				m.Expect(from, target, rig.Reaches(m.server))
+				m.Expect(from, target, harness.Reaches(m.server))
 				l.traffic[fmt.Sprint("new connections to ", target)] = from.StartTraffic(target, interval)
 				// IPVS keeps connections in a table of its own, so they cannot move in or out of it.
 				if target.Protocol == lab.TCP && (m.from == proxy.IPVS) == (m.to == proxy.IPVS) {
@@ -279,7 +279,7 @@ func (l load) expectNoFailure(step string) {
 	sent := 0
 	for name, traffic := range l.traffic {
 		enough := traffic.Tally().Sent + 3
-		rig.Eventually(l.t, func() error {
+		harness.Eventually(l.t, func() error {
 			if tally := traffic.Tally(); tally.Sent < enough {
 				return fmt.Errorf("%s are stuck: %s", name, tally)
 			}

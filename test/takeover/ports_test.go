@@ -13,10 +13,10 @@ import (
 	eventsv1 "k8s.io/api/events/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 func TestOnlyPortsThatKubeProxyDoesNotHoldAreFaults(t *testing.T) {
@@ -29,7 +29,7 @@ func TestOnlyPortsThatKubeProxyDoesNotHoldAreFaults(t *testing.T) {
 	m.must(events.DeleteCollection(t.Context(), metav1.DeleteOptions{}, metav1.ListOptions{}))
 
 	m.startAgentWithoutHostPID()
-	fleet := rig.Inspect(t, m.ControlPlanes[0].Address)
+	fleet := harness.Inspect(t, m.ControlPlanes[0].Address)
 	m.awaitPage(statusPort, "/readyz")
 	if status := fleet.AwaitState(m.node.Name, pb.NodeState_NODE_STATE_IN_SYNC); status.GetFaultCount() > 0 {
 		t.Errorf("beside kube-proxy the node has the faults %v", status.GetFaults())
@@ -49,7 +49,7 @@ func TestOnlyPortsThatKubeProxyDoesNotHoldAreFaults(t *testing.T) {
 	// This Warning comes seconds after the handover, so any that the handover caused is there too.
 	var warnings []eventsv1.Event
 	expected := func(e eventsv1.Event) bool { return e.Regarding.Name == squatted.Name }
-	rig.Eventually(t, func() error {
+	harness.Eventually(t, func() error {
 		list, err := events.List(t.Context(), metav1.ListOptions{})
 		if err != nil {
 			return err

@@ -8,11 +8,11 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/netns"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/netns"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 func TestMain(m *testing.M) { netns.Main(m) }
@@ -38,8 +38,8 @@ func travel(t *testing.T, routes []route) {
 			traffic := m.startLoad()
 			m.takeOver()
 			m.Apply(m.empty.BackedBy(m.server)...)
-			m.Expect(m.client.Host, m.empty.Target(lab.IPv4), rig.Reaches(m.server))
-			m.Expect(m.client.Host, m.empty.Target(lab.IPv6), rig.Reaches(m.server))
+			m.Expect(m.client.Host, m.empty.Target(lab.IPv4), harness.Reaches(m.server))
+			m.Expect(m.client.Host, m.empty.Target(lab.IPv6), harness.Reaches(m.server))
 			traffic.expectNoFailure("the takeover")
 			m.rollBack()
 			traffic.expectNoFailure("the rollback")
@@ -83,7 +83,7 @@ func (m *migration) rollBack() {
 		m.t.Errorf("--cleanup left %v", left)
 	}
 	m.expectNeighbours()
-	m.Expect(m.client.Host, m.empty.Target(lab.IPv4), rig.Reaches(m.server))
+	m.Expect(m.client.Host, m.empty.Target(lab.IPv4), harness.Reaches(m.server))
 	m.must(replica.Restart()) // for the next test
 	m.must(replica.AwaitReady(m.t.Context()))
 }
@@ -97,7 +97,7 @@ func TestKubeProxyThatReturnsIsRetiredAgain(t *testing.T) {
 
 	successor := m.AddPod(m.node, "successor")
 	m.Apply(m.busy.BackedBy(successor)...)
-	m.Expect(m.client.Host, m.busy.Targets(objects.ClusterIP, m.node.IP[lab.IPv4])[0], rig.Reaches(successor))
+	m.Expect(m.client.Host, m.busy.Targets(objects.ClusterIP, m.node.IP[lab.IPv4])[0], harness.Reaches(successor))
 	m.awaitNone(kubeProxyObject)
 }
 

@@ -9,10 +9,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/internal/lab/proxy"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 // In these tests the agent has no hostPID, so it cannot see kube-proxy's process.
@@ -110,7 +110,7 @@ func TestRulesOfAKubeProxyThatWasNeverSeenAreRemoved(t *testing.T) {
 	successor := m.AddPod(m.node, "successor")
 	m.Apply(m.busy.BackedBy(successor)...)
 	m.awaitNone(kubeProxyObject)
-	m.Expect(m.client.Host, m.busy.Targets(objects.ClusterIP, m.node.IP[lab.IPv4])[0], rig.Reaches(successor))
+	m.Expect(m.client.Host, m.busy.Targets(objects.ClusterIP, m.node.IP[lab.IPv4])[0], harness.Reaches(successor))
 	m.awaitAgentOn(proxy.MetricsPort)
 }
 

@@ -56,7 +56,7 @@ func (c Case) Explain() (*pb.Explanation, error) {
 		} else {
 			admitted = append(admitted, netip.PrefixFrom(family.Unspecified(), 0).String())
 		}
-		for _, spec := range c.Service.Header.Ports {
+		for _, spec := range c.Service.Spec.Ports {
 			i := slices.IndexFunc(service.Ports, func(p state.Port) bool { return p.Name == spec.Name })
 			for frontend := range service.Frontends(spec) {
 				switch {

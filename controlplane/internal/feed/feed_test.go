@@ -114,7 +114,7 @@ func (f *follower) facts() (facts []string) {
 					facts = append(facts, fmt.Sprintf("%s:%s frontend %s %s/%s", name, p.Name, frontend.Kind, frontend.AddrPort(), frontend.Protocol))
 				}
 				local := map[bool]string{false: "local", true: "draining"}[p.LocalDraining]
-				for role, set := range map[string][]netip.AddrPort{"cluster": p.Cluster, local: p.Local, "lingering": p.Lingering} {
+				for role, set := range map[string][]netip.AddrPort{"cluster": p.Cluster, local: p.Local, "lingering": p.StillServing} {
 					for _, target := range set {
 						facts = append(facts, fmt.Sprintf("%s:%s %s %s", name, p.Name, role, target))
 					}
@@ -191,7 +191,7 @@ func uniform(services, endpoints int) source.Batch {
 	batch := source.Batch{Services: map[state.Name]*source.Service{}, Slices: map[state.Name]*source.Slice{}}
 	for i := range services {
 		batch.Slices[serviceName(i)] = sliceOf(i, endpoints, -1).Slices[serviceName(i)]
-		batch.Services[serviceName(i)] = &source.Service{Name: serviceName(i), Header: state.Header{
+		batch.Services[serviceName(i)] = &source.Service{Name: serviceName(i), Spec: state.Spec{
 			Ports:    []state.PortSpec{{Name: "http", Protocol: state.TCP, Port: 80}},
 			Families: []state.Addresses{{ClusterIP: netip.AddrFrom4([4]byte{172, 16, byte(i >> 8), byte(i)})}},
 		}}

@@ -14,7 +14,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"k8s.io/apimachinery/pkg/labels"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab"
 )
 
 func serviceYAML(name string) string {
@@ -46,7 +46,7 @@ func TestManifestsAsPeopleHaveThem(t *testing.T) {
 			continue
 		}
 		service, slice := NewService(objects.Services[0]), NewSlice(objects.Slices[0])
-		if got, want := fmt.Sprint(service.Name, " ", service.Header.Ports, " ", slice.Service, " ", slice.Ports, slice.Endpoints),
+		if got, want := fmt.Sprint(service.Name, " ", service.Spec.Ports, " ", slice.Service, " ", slice.Ports, slice.Endpoints),
 			"default/web [{ tcp 80 0}] default/web [{ tcp 8080}] [{10.1.0.1  true true false [] []}]"; got != want {
 			t.Errorf("%s: got %s, want %s", name, got, want)
 		}

@@ -17,8 +17,8 @@ type Service struct {
 	Name    state.Name
 	UID     types.UID
 	Created int64 // Unix seconds
-	// Header has nothing yet that depends on other objects.
-	Header   state.Header
+	// Spec has nothing yet that depends on other objects.
+	Spec     state.Spec
 	Problems []Problem
 }
 

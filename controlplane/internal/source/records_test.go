@@ -54,7 +54,7 @@ func TestServiceAddresses(t *testing.T) {
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			record := NewService(parse[corev1.Service](t, fmt.Sprintf("spec: {clusterIP: 'fd00::1', clusterIPs: ['fd00::1', 10.0.0.1], %s}\n%s", c.spec, c.status)))
-			if got := fmt.Sprint(record.Header.Families); got != c.want {
+			if got := fmt.Sprint(record.Spec.Families); got != c.want {
 				t.Errorf("got  %s\nwant %s", got, c.want)
 			}
 			if got := fmt.Sprint(record.Problems); !strings.Contains(got, c.problem) || (c.problem == "") != (len(record.Problems) == 0) {
@@ -71,8 +71,8 @@ func TestTooManyExternalFrontendsSpareTheClusterIP(t *testing.T) {
 		service.Spec.ExternalIPs = append(service.Spec.ExternalIPs, fmt.Sprintf("1.1.%d.%d", i>>8, i&255))
 	}
 	record := NewService(service)
-	if len(record.Header.Ports) != 257 || len(record.Header.Families[0].ExternalIPs) != 0 || record.Problems[0].Reason != LimitExceeded {
-		t.Errorf("got %+v, %v", record.Header.Families, record.Problems)
+	if len(record.Spec.Ports) != 257 || len(record.Spec.Families[0].ExternalIPs) != 0 || record.Problems[0].Reason != LimitExceeded {
+		t.Errorf("got %+v, %v", record.Spec.Families, record.Problems)
 	}
 }
 

@@ -49,7 +49,7 @@ func NewService(object *corev1.Service) *Service {
 			s.report(UnusableField, "Port %d is not forwarded: its protocol %q is unknown.", port.Port, port.Protocol)
 			continue
 		}
-		s.Header.Ports = append(s.Header.Ports, state.PortSpec{
+		s.Spec.Ports = append(s.Spec.Ports, state.PortSpec{
 			Name: port.Name, Protocol: protocol, Port: uint16(port.Port), NodePort: uint16(port.NodePort),
 		})
 	}
@@ -77,7 +77,7 @@ func parseProtocol(protocol corev1.Protocol) (_ state.Protocol, known bool) {
 }
 
 func (s *Service) readPolicies(spec *corev1.ServiceSpec) {
-	h := &s.Header
+	h := &s.Spec
 	balanced := spec.Type == corev1.ServiceTypeLoadBalancer
 	external := balanced || spec.Type == corev1.ServiceTypeNodePort || len(spec.ExternalIPs) > 0
 	h.ExternalLocal = external && spec.ExternalTrafficPolicy == corev1.ServiceExternalTrafficPolicyLocal
@@ -126,7 +126,7 @@ func (s *Service) readAddresses(object *corev1.Service) {
 	cluster, _ := parse("spec.clusterIPs", clusterIPs)
 	balancer, balancerCount := parse("status.loadBalancer.ingress", balancerIPs)
 	external, externalCount := parse("spec.externalIPs", object.Spec.ExternalIPs)
-	if frontends := (balancerCount + externalCount) * len(s.Header.Ports); frontends > MaxExternalFrontends {
+	if frontends := (balancerCount + externalCount) * len(s.Spec.Ports); frontends > MaxExternalFrontends {
 		s.report(LimitExceeded, "Its external and load-balancer IPs are not forwarded: with its ports they make %d frontends, and the limit is %d.",
 			frontends, MaxExternalFrontends)
 		clear(balancer[:])
@@ -134,7 +134,7 @@ func (s *Service) readAddresses(object *corev1.Service) {
 	}
 	for _, family := range state.Families {
 		if len(cluster[family]) > 0 {
-			s.Header.Families = append(s.Header.Families, state.Addresses{
+			s.Spec.Families = append(s.Spec.Families, state.Addresses{
 				ClusterIP: cluster[family][0], LoadBalancerIPs: balancer[family], ExternalIPs: external[family],
 			})
 		}
@@ -151,8 +151,8 @@ func (s *Service) readSourceRanges(texts []string) {
 		}
 	}
 	valid = state.MergePrefixes(valid)
-	for i := range s.Header.Families {
-		a := &s.Header.Families[i]
+	for i := range s.Spec.Families {
+		a := &s.Spec.Families[i]
 		if len(texts) == 0 || len(a.LoadBalancerIPs) == 0 {
 			continue
 		}

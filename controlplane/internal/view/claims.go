@@ -57,8 +57,8 @@ func Frontends(service *source.Service) iter.Seq[state.Frontend] {
 		if service == nil {
 			return
 		}
-		for _, addresses := range service.Header.Families {
-			for _, port := range service.Header.Ports {
+		for _, addresses := range service.Spec.Families {
+			for _, port := range service.Spec.Ports {
 				for frontend := range addresses.Frontends(port) {
 					if !yield(frontend) {
 						return
@@ -157,11 +157,11 @@ func addrsOf(sockets map[state.Socket]bool) (addrs []netip.Addr) {
 
 // settle returns a Service's header with what depends on other objects filled
 // in, and one problem for each reason for which it was denied frontends.
-func (c *claims) settle(service *source.Service) (state.Header, []source.Problem) {
-	header := service.Header
+func (c *claims) settle(service *source.Service) (state.Spec, []source.Problem) {
+	header := service.Spec
 	var problems []source.Problem
 	deny := func(f state.Frontend, reason source.Reason, why string) {
-		header.Withheld = append(header.Withheld, f.Socket)
+		header.Conflicts = append(header.Conflicts, f.Socket)
 		if !slices.ContainsFunc(problems, func(p source.Problem) bool { return p.Reason == reason }) {
 			problems = append(problems, source.Problem{Reason: reason, Note: fmt.Sprintf("%s is not forwarded to this Service: %s.", f.Socket, why)})
 		}

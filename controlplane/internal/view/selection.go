@@ -52,8 +52,8 @@ func gather(service *source.Service, sorted []*source.Slice) (pools []*pool, pro
 		family   state.Family
 	}
 	index := map[key]*pool{}
-	for _, addresses := range service.Header.Families {
-		for _, port := range service.Header.Ports {
+	for _, addresses := range service.Spec.Families {
+		for _, port := range service.Spec.Ports {
 			p := &pool{port: port, family: state.FamilyOf(addresses.ClusterIP)}
 			pools, index[key{port.Name, port.Protocol, p.family}] = append(pools, p), p
 		}
@@ -118,7 +118,7 @@ func (p *pool) hinted(hints func(candidate) []string) bool {
 
 func (s selection) add(layer LayerID, p *pool, c candidate, role state.Role) {
 	s[layer] = append(s[layer], state.Endpoint{
-		PortName: p.port.Name, Role: role, Target: c.target(), Draining: !c.Ready && role != state.RoleLingering,
+		PortName: p.port.Name, Role: role, Target: c.target(), Draining: !c.Ready && role != state.RoleStillServing,
 	}.Encode())
 }
 
@@ -130,7 +130,7 @@ func (s selection) addCluster(p *pool) {
 		case c.Ready || (!anyReady && c.Draining()):
 			s.add(ClusterLayer, p, c, state.RoleCluster)
 		case c.Serving && p.port.Protocol == state.UDP:
-			s.add(ClusterLayer, p, c, state.RoleLingering)
+			s.add(ClusterLayer, p, c, state.RoleStillServing)
 		}
 	}
 }

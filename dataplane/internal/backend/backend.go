@@ -19,7 +19,7 @@ import (
 // A Backend keeps two pictures: what the kernel should hold, and what it is
 // believed to hold. Stage changes the first, ReadBack the second, and Commit
 // writes the difference. The loop starts with Stage of every Service, then
-// ReadBack with Mend, then Commit, so a restart rewrites only what differs.
+// ReadBack with Repair, then Commit, so a restart rewrites only what differs.
 //
 // Each implementation's package also has a constructor, which names anything
 // that the host lacks before anything is touched, and a function Remove, which
@@ -53,24 +53,24 @@ type Backend interface {
 	Close() error
 }
 
-// Skimmer is a Backend whose ReadBack can be too slow to keep changes waiting for.
-type Skimmer interface {
-	// Skim compares the next piece of the kernel with what has been committed.
+// PartialAuditor is a Backend whose ReadBack can be too slow to keep changes waiting for.
+type PartialAuditor interface {
+	// AuditPart compares the next piece of the kernel with what has been committed.
 	// Nothing is staged during a call, but changes go on between calls. After
-	// Sound or Doubtful, the next call begins a new round.
-	Skim(ctx context.Context) Finding
+	// Clean or NeedsResync, the next call begins a new round.
+	AuditPart(ctx context.Context) AuditResult
 }
 
-// Finding is how far a round of skimming has come.
-type Finding uint8
+// AuditResult is how far a round of skimming has come.
+type AuditResult uint8
 
 const (
-	// Doubtful leaves it to ReadBack: something differs, or pieces would save nothing.
-	Doubtful Finding = iota
+	// NeedsResync leaves it to ReadBack: something differs, or pieces would save nothing.
+	NeedsResync AuditResult = iota
 	// Unfinished means that nothing has differed so far.
 	Unfinished
-	// Sound means that every piece was as it should be.
-	Sound
+	// Clean means that every piece was as it should be.
+	Clean
 )
 
 // Settings hold for the life of a Backend.
@@ -103,10 +103,10 @@ func (c Change) Name() state.Name {
 type Intent bool
 
 const (
-	// Look only compares, and has no effect on later calls.
-	Look Intent = false
-	// Mend believes what was read, so the next Commit repairs the differences.
-	Mend Intent = true
+	// Compare only compares, and has no effect on later calls.
+	Compare Intent = false
+	// Repair believes what was read, so the next Commit repairs the differences.
+	Repair Intent = true
 )
 
 // Difference is one kernel object that is not as it should be.
@@ -116,22 +116,22 @@ type Difference struct {
 	Service state.Name
 	// Object describes it in its own tool's words, such as "nat chain SWY-SERVICES".
 	Object string
-	Flaw   Flaw
+	Drift  Drift
 }
 
-func (d Difference) String() string { return d.Object + " is " + d.Flaw.String() }
+func (d Difference) String() string { return d.Object + " is " + d.Drift.String() }
 
-// Flaw is the way in which an object differs.
-type Flaw uint8
+// Drift is the way in which an object differs.
+type Drift uint8
 
 // The flaws.
 const (
-	Missing Flaw = iota
+	Missing Drift = iota
 	Altered
-	Stray
+	Orphan
 )
 
-func (f Flaw) String() string { return [...]string{"missing", "altered", "stray"}[f] }
+func (f Drift) String() string { return [...]string{"missing", "altered", "stray"}[f] }
 
 // Refusal is the error of a Commit that failed only because of these Services.
 type Refusal map[state.Name]error

@@ -29,9 +29,9 @@ func TestLedgerKnowsExactlyWhatDiffers(t *testing.T) {
 			}
 			ledger.Settle(key)
 		case 4:
-			ledger.Compare(map[int]int{key: 9}, Look)
+			ledger.Compare(map[int]int{key: 9}, Compare)
 			kernel[key] = value
-			ledger.Compare(kernel, Mend)
+			ledger.Compare(kernel, Repair)
 		}
 		got := maps.Clone(kernel)
 		for _, edit := range ledger.Pending() {
@@ -48,9 +48,9 @@ func TestLedgerKnowsExactlyWhatDiffers(t *testing.T) {
 	}
 }
 
-func TestBlame(t *testing.T) {
+func TestBisect(t *testing.T) {
 	suspects, failure := []state.Name{"a", "b", "c", "d", "e"}, errors.New("refused")
-	refusal := Blame(suspects, func(names []state.Name) error {
+	refusal := Bisect(suspects, func(names []state.Name) error {
 		if slices.Contains(names, "b") || slices.Contains(names, "e") {
 			return failure
 		}
@@ -60,7 +60,7 @@ func TestBlame(t *testing.T) {
 		t.Errorf("blamed %v, want b and e", got)
 	}
 	for name, worksFor := range map[string]int{"writes always fail": 0, "writes begin to fail": 1, "writes work again": 1000} {
-		if refusal := Blame(suspects, func([]state.Name) error {
+		if refusal := Bisect(suspects, func([]state.Name) error {
 			if worksFor--; worksFor < 0 {
 				return failure
 			}

@@ -25,13 +25,13 @@ type Edit[K, V comparable] struct {
 	Held, Want Maybe[V]
 }
 
-// Flaw says what is wrong with the object.
-func (e Edit[K, V]) Flaw() Flaw {
+// Drift says what is wrong with the object.
+func (e Edit[K, V]) Drift() Drift {
 	switch {
 	case !e.Held.Exists:
 		return Missing
 	case !e.Want.Exists:
-		return Stray
+		return Orphan
 	}
 	return Altered
 }
@@ -102,7 +102,7 @@ func (l *Ledger[K, V]) Pending() []Edit[K, V] {
 }
 
 // Compare takes all that was found in the kernel, and returns the edits that
-// it needs. With Mend, they become the pending ones.
+// it needs. With Repair, they become the pending ones.
 func (l *Ledger[K, V]) Compare(found map[K]V, intent Intent) []Edit[K, V] {
 	var edits []Edit[K, V]
 	for key, value := range found {
@@ -115,7 +115,7 @@ func (l *Ledger[K, V]) Compare(found map[K]V, intent Intent) []Edit[K, V] {
 			edits = append(edits, Edit[K, V]{Key: key, Want: Maybe[V]{value, true}})
 		}
 	}
-	if intent == Mend {
+	if intent == Repair {
 		l.held = nil
 		for _, edit := range edits {
 			l.Believe(edit.Key, edit.Held)

@@ -20,14 +20,14 @@ func sample() *Checkpoint {
 	endpoint := func(role state.Role, target string) []state.Record {
 		return []state.Record{state.Endpoint{PortName: "dns", Role: role, Target: netip.MustParseAddrPort(target), Draining: role == state.RoleLocal}.Encode()}
 	}
-	header := state.Header{
+	header := state.Spec{
 		Ports: []state.PortSpec{{Name: "dns", Protocol: state.UDP, Port: 53, NodePort: 30053}},
 		Families: []state.Addresses{{
 			ClusterIP: addr("10.96.0.10"), ExternalIPs: []netip.Addr{addr("192.0.2.1")}, LoadBalancerIPs: []netip.Addr{addr("192.0.2.2")},
 			Restricted: true, SourceRanges: []netip.Prefix{prefix("198.51.100.0/24")}, HostIPs: []netip.Addr{addr("192.0.2.1")},
 		}, {ClusterIP: addr("fd00:96::a")}},
 		InternalLocal: true, ExternalLocal: true, Affinity: time.Hour, HealthCheckPort: 30054,
-		Withheld: []state.Socket{{Addr: addr("192.0.2.1"), Protocol: state.UDP, Port: 53}},
+		Conflicts: []state.Socket{{Addr: addr("192.0.2.1"), Protocol: state.UDP, Port: 53}},
 	}
 	node := state.Node{Name: "node-a", Zone: "east", Addrs: []netip.Addr{addr("192.0.2.10")}, PodCIDRs: []netip.Prefix{prefix("10.244.1.0/24")}, Eligible: true}
 	const name, unknownField = "kube-system/dns", "\xf8\x07\x01"
@@ -37,7 +37,7 @@ func sample() *Checkpoint {
 	}
 	put(state.Cluster, state.Unnamed, state.EncodeCluster([]netip.Prefix{prefix("10.96.0.0/16")}))
 	put(state.Cluster, name, header.Encode()+unknownField,
-		endpoint(state.RoleCluster, "10.244.2.2:53"), endpoint(state.RoleCluster, "[fd00:244::2]:53"), endpoint(state.RoleLingering, "10.244.1.2:53"))
+		endpoint(state.RoleCluster, "10.244.2.2:53"), endpoint(state.RoleCluster, "[fd00:244::2]:53"), endpoint(state.RoleStillServing, "10.244.1.2:53"))
 	put(state.Zone, name, "", endpoint(state.RoleCluster, "10.244.2.2:53"))
 	put(state.Own, state.Unnamed, node.Encode())
 	put(state.Own, name, "", endpoint(state.RoleLocal, "10.244.1.2:53"))

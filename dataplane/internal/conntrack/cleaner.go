@@ -148,7 +148,7 @@ func eachUDP(service *state.Service, f func(state.Socket, *state.Port)) {
 // serves reports whether a flow may stay with an endpoint. Policies and hints
 // play no part, so a flow survives whatever a TCP connection would.
 func serves(port *state.Port, endpoint netip.AddrPort) bool {
-	return port != nil && (state.Contains(port.Cluster, endpoint) || state.Contains(port.Lingering, endpoint))
+	return port != nil && (state.Contains(port.Cluster, endpoint) || state.Contains(port.StillServing, endpoint))
 }
 
 // strands reports whether a change can leave a flow stale: one to an endpoint
@@ -157,7 +157,7 @@ func strands(before, after *state.Port) bool {
 	gone := func(endpoint netip.AddrPort) bool { return !serves(after, endpoint) }
 	return before == nil ||
 		(len(before.Cluster) == 0 && len(after.Cluster) > 0) || (len(before.Local) == 0 && len(after.Local) > 0) ||
-		slices.ContainsFunc(before.Cluster, gone) || slices.ContainsFunc(before.Lingering, gone)
+		slices.ContainsFunc(before.Cluster, gone) || slices.ContainsFunc(before.StillServing, gone)
 }
 
 // Run cleans until ctx ends.

@@ -107,7 +107,7 @@ func (b *Backend) Commit(ctx context.Context) error {
 		if b.committed {
 			b.metrics.partialFailures.Inc()
 		}
-		if refusal := backend.Blame(b.suspects(pending), func(names []state.Name) error { return b.try(ctx, names) }); refusal != nil {
+		if refusal := backend.Bisect(b.suspects(pending), func(names []state.Name) error { return b.try(ctx, names) }); refusal != nil {
 			b.rules.Explained()
 			return refusal
 		}
@@ -158,8 +158,8 @@ func (b *Backend) ReadBack(ctx context.Context, intent backend.Intent) ([]backen
 	return b.attribute(flawed), err
 }
 
-// Skim implements backend.Skimmer.
-func (b *Backend) Skim(ctx context.Context) backend.Finding { return b.rules.Skim(ctx) }
+// AuditPart implements backend.PartialAuditor.
+func (b *Backend) AuditPart(ctx context.Context) backend.AuditResult { return b.rules.AuditPart(ctx) }
 
 // attribute finds the Services that flaws affect.
 func (b *Backend) attribute(flawed []xtables.Flawed) (differences []backend.Difference) {
@@ -167,11 +167,11 @@ func (b *Backend) attribute(flawed []xtables.Flawed) (differences []backend.Diff
 		found := len(differences)
 		for rule, owner := range b.dispatch.nodes[f.Chain] {
 			if owner != "" && !strings.Contains("\n"+string(f.Held), "\n"+string(rule)) {
-				differences = append(differences, backend.Difference{Service: owner, Object: "its rule in " + f.String(), Flaw: backend.Missing})
+				differences = append(differences, backend.Difference{Service: owner, Object: "its rule in " + f.String(), Drift: backend.Missing})
 			}
 		}
 		if len(differences) == found {
-			differences = append(differences, backend.Difference{Service: b.owners[f.Chain.Name], Object: f.String(), Flaw: f.Flaw})
+			differences = append(differences, backend.Difference{Service: b.owners[f.Chain.Name], Object: f.String(), Drift: f.Drift})
 		}
 	}
 	return differences

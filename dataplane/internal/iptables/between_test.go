@@ -63,10 +63,10 @@ func TestBetweenTransactionsAServiceIsTranslatedOrRefused(t *testing.T) {
 }
 
 // skimRound returns how a round ends, and in how many pieces.
-func skimRound(t *testing.T, b backend.Backend, between func()) (finding backend.Finding, pieces int) {
+func skimRound(t *testing.T, b backend.Backend, between func()) (finding backend.AuditResult, pieces int) {
 	for finding = backend.Unfinished; finding == backend.Unfinished; pieces++ {
 		between()
-		finding = b.(backend.Skimmer).Skim(t.Context())
+		finding = b.(backend.PartialAuditor).AuditPart(t.Context())
 	}
 	return finding, pieces
 }
@@ -87,19 +87,19 @@ func TestSkimmingFindsEachDamageAndNoChangeOfOurOwn(t *testing.T) {
 			services = services[2:]
 			commit()
 		})
-		if finding != backend.Sound || pieces < 3 {
+		if finding != backend.Clean || pieces < 3 {
 			t.Fatalf("under changes, the finding is %d after %d pieces", finding, pieces)
 		}
 		for _, damage := range s.Damages {
 			damage.Do(t, state.IPv4, victim)
-			if finding, _ := skimRound(t, b, func() {}); finding != backend.Doubtful {
+			if finding, _ := skimRound(t, b, func() {}); finding != backend.NeedsResync {
 				t.Errorf("%s: went unnoticed", damage.Name)
 			}
-			if _, err := b.ReadBack(t.Context(), backend.Mend); err != nil {
+			if _, err := b.ReadBack(t.Context(), backend.Repair); err != nil {
 				t.Fatal(err)
 			}
 			commit()
-			if finding, _ := skimRound(t, b, func() {}); finding != backend.Sound {
+			if finding, _ := skimRound(t, b, func() {}); finding != backend.Clean {
 				t.Errorf("%s: is still suspected once mended", damage.Name)
 			}
 		}

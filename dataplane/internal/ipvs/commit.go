@@ -83,7 +83,7 @@ func (b *Backend) commit(ctx context.Context, refusal backend.Refusal) error {
 		delete(b.draining, socket)
 	}
 	for r := roleCount; r > 0; r-- {
-		if err := b.editSet(r-1, backend.Stray, b.kernel.sets.Delete); err != nil {
+		if err := b.editSet(r-1, backend.Orphan, b.kernel.sets.Delete); err != nil {
 			return err
 		}
 	}
@@ -96,7 +96,7 @@ func (b *Backend) catchUp(ctx context.Context) (err error) {
 		_, err = b.readAddresses()
 	}
 	if err == nil && b.doubt {
-		_, err = b.ReadBack(ctx, backend.Mend)
+		_, err = b.ReadBack(ctx, backend.Repair)
 	}
 	return err
 }
@@ -117,10 +117,10 @@ func (b *Backend) found() error {
 }
 
 // editSet writes the entries of one ipset that have a flaw.
-func (b *Backend) editSet(r role, flaw backend.Flaw, write func(ipset.Set, []ipset.Entry) error) error {
+func (b *Backend) editSet(r role, flaw backend.Drift, write func(ipset.Set, []ipset.Entry) error) error {
 	var entries []ipset.Entry
 	for _, edit := range b.plan.sets[r].Pending() {
-		if edit.Flaw() == flaw {
+		if edit.Drift() == flaw {
 			entries = append(entries, edit.Key)
 		}
 	}

@@ -45,9 +45,9 @@ func TestMendsEachKindOfDamage(t *testing.T) {
 		before := dump(t, k.family)
 		for _, damage := range damages[1:] {
 			damage.Do(t, k.family, victim)
-			found, err := b.ReadBack(t.Context(), backend.Mend)
+			found, err := b.ReadBack(t.Context(), backend.Repair)
 			must(t, err)
-			if len(found) != 1 || found[0].Flaw != damage.Flaw || (found[0].Service == victim.Name) == damage.Shared {
+			if len(found) != 1 || found[0].Drift != damage.Drift || (found[0].Service == victim.Name) == damage.Shared {
 				t.Errorf("%s was reported as %#v", damage.Name, found)
 			}
 			must(t, b.Commit(t.Context()))
@@ -146,8 +146,8 @@ func flush(t testing.TB, family state.Family) {
 	}
 }
 
-func damage(name string, flaw backend.Flaw, do func(*kernel, state.Socket, netip.AddrPort) error) backendtest.Damage {
-	return backendtest.Damage{Name: name, Flaw: flaw, Do: func(t testing.TB, family state.Family, victim *state.Service) {
+func damage(name string, flaw backend.Drift, do func(*kernel, state.Socket, netip.AddrPort) error) backendtest.Damage {
+	return backendtest.Damage{Name: name, Drift: flaw, Do: func(t testing.TB, family state.Family, victim *state.Service) {
 		must(t, do(byHand(t, family), victim.Ports[0].Frontends[0].Socket, victim.Ports[0].Cluster[0]))
 	}}
 }
@@ -162,7 +162,7 @@ var damages = []backendtest.Damage{
 	damage("a changed weight", backend.Altered, func(k *kernel, socket state.Socket, target netip.AddrPort) error {
 		return k.table.weigh(socket, target, 0)
 	}),
-	damage("an added destination", backend.Stray, func(k *kernel, socket state.Socket, _ netip.AddrPort) error {
+	damage("an added destination", backend.Orphan, func(k *kernel, socket state.Socket, _ netip.AddrPort) error {
 		return k.table.add(socket, backendtest.SpareEndpoint(k.family, 7))
 	}),
 	damage("an unbound address", backend.Missing, func(k *kernel, socket state.Socket, _ netip.AddrPort) error {
@@ -171,7 +171,7 @@ var damages = []backendtest.Damage{
 	damage("a deleted ipset entry", backend.Missing, func(k *kernel, socket state.Socket, _ netip.AddrPort) error {
 		return k.sets.Delete(ownServers.in(k.family), []ipset.Entry{socketEntry(socket)})
 	}),
-	{Name: "a deleted rule", Flaw: backend.Altered, Shared: true, Do: func(t testing.TB, family state.Family, _ *state.Service) {
+	{Name: "a deleted rule", Drift: backend.Altered, Shared: true, Do: func(t testing.TB, family state.Family, _ *state.Service) {
 		backendtest.Command(t, iptables(family), "-t", "nat", "-D", servicesChain, "1")
 	}},
 }

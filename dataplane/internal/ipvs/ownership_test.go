@@ -23,8 +23,8 @@ import (
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/host"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/ipvs/ipset"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/xtables"
-	"github.com/switchyard-proxy/switchyard/internal/lab"
 	"github.com/switchyard-proxy/switchyard/internal/state"
+	"github.com/switchyard-proxy/switchyard/test/lab"
 )
 
 func expectDump(t *testing.T, family state.Family, want, when string) {
@@ -261,7 +261,7 @@ func TestNoticesEachKindOfFlush(t *testing.T) {
 					t.Fatalf("after %q, Intact = %v, %v; want %v", command, intact, err, want)
 				}
 				if !want {
-					_, err := b.ReadBack(t.Context(), backend.Mend)
+					_, err := b.ReadBack(t.Context(), backend.Repair)
 					must(t, errors.Join(err, b.Commit(t.Context())))
 				}
 			}

@@ -17,19 +17,19 @@ import (
 type report []backend.Difference
 
 // add notes an object once for each Service that needs it.
-func (r *report) add(object string, flaw backend.Flaw, users ...state.Name) {
-	if len(users) == 0 || flaw == backend.Stray {
+func (r *report) add(object string, flaw backend.Drift, users ...state.Name) {
+	if len(users) == 0 || flaw == backend.Orphan {
 		users = []state.Name{""}
 	}
 	for _, name := range users {
-		*r = append(*r, backend.Difference{Service: name, Object: object, Flaw: flaw})
+		*r = append(*r, backend.Difference{Service: name, Object: object, Drift: flaw})
 	}
 }
 
 // ReadBack implements backend.Backend. A draining destination is no difference.
 func (b *Backend) ReadBack(ctx context.Context, intent backend.Intent) ([]backend.Difference, error) {
 	r, err := b.readBack(ctx, intent)
-	if intent == backend.Mend {
+	if intent == backend.Repair {
 		b.doubt = err != nil
 	}
 	return r, err
@@ -48,21 +48,21 @@ func (b *Backend) readBack(ctx context.Context, intent backend.Intent) (report, 
 	if err != nil {
 		return nil, err
 	}
-	if intent == backend.Mend {
+	if intent == backend.Repair {
 		b.founded = complete && b.kernel.link.ours
 	}
 	maps.DeleteFunc(here, func(addr netip.Addr, _ struct{}) bool {
 		return !found[ownAddresses].has(addrEntry(addr)) && !b.plan.bound.Held(addr).Exists && !b.plan.bound.Want(addr).Exists
 	})
 	for _, edit := range b.plan.bound.Compare(here, intent) {
-		r.add(fmt.Sprintf("address %s of %s", edit.Key, linkName), edit.Flaw(), b.plan.usersOf(member{ownAddresses, addrEntry(edit.Key)})...)
+		r.add(fmt.Sprintf("address %s of %s", edit.Key, linkName), edit.Drift(), b.plan.usersOf(member{ownAddresses, addrEntry(edit.Key)})...)
 	}
 	if err := b.readServers(ctx, &r, found[ownServers], intent); err != nil {
 		return nil, err
 	}
 	flawed, err := b.rules.ReadBack(ctx, intent)
 	for _, f := range flawed {
-		r.add(f.String(), f.Flaw)
+		r.add(f.String(), f.Drift)
 	}
 	return r, err
 }
@@ -91,7 +91,7 @@ func (b *Backend) readSets(r *report, intent backend.Intent) (found [roleCount]s
 			return found, false, err
 		}
 		for _, edit := range b.plan.sets[role].Compare(found[role], intent) {
-			r.add(fmt.Sprintf("entry %s of ipset %s", edit.Key, name), edit.Flaw(), b.plan.usersOf(member{role, edit.Key})...)
+			r.add(fmt.Sprintf("entry %s of ipset %s", edit.Key, name), edit.Drift(), b.plan.usersOf(member{role, edit.Key})...)
 		}
 	}
 	return found, complete, nil
@@ -111,7 +111,7 @@ func (b *Backend) readServers(ctx context.Context, r *report, recorded set[ipset
 		if exists, err := b.kernel.table.has(socket); err != nil {
 			return err
 		} else if exists {
-			r.add("virtual server "+socket.String(), backend.Stray)
+			r.add("virtual server "+socket.String(), backend.Orphan)
 		}
 		dirty.add(socket)
 	}
@@ -127,7 +127,7 @@ func (b *Backend) readServers(ctx context.Context, r *report, recorded set[ipset
 			draining.add(socket)
 		}
 	}
-	if intent == backend.Mend {
+	if intent == backend.Repair {
 		b.mine, b.plan.dirty, b.draining = mine, dirty, draining
 	}
 	return nil
@@ -149,10 +149,10 @@ func (b *Backend) readServer(r *report, socket state.Socket, s *server) (drains 
 	if err != nil {
 		return false, err
 	}
-	note := func(target netip.AddrPort, flaw backend.Flaw) {
+	note := func(target netip.AddrPort, flaw backend.Drift) {
 		// Even a stray one takes this Service's connections.
 		*r = append(*r, backend.Difference{
-			Service: s.service.Name, Object: fmt.Sprintf("destination %s of virtual server %s", target, socket), Flaw: flaw,
+			Service: s.service.Name, Object: fmt.Sprintf("destination %s of virtual server %s", target, socket), Drift: flaw,
 		})
 	}
 	d := compare(socket.Protocol, held, s.targets())
@@ -163,7 +163,7 @@ func (b *Backend) readServer(r *report, socket state.Socket, s *server) (drains 
 		note(target, backend.Altered)
 	}
 	for _, stray := range d.stray {
-		note(stray.target, backend.Stray)
+		note(stray.target, backend.Orphan)
 	}
 	return len(d.draining) > 0, nil
 }

@@ -49,7 +49,7 @@ func testSpelling(t *testing.T, family state.Family, variant xtables.Variant) {
 			rules.Set(chain, content)
 		}
 		must(t, rules.Commit(t.Context()))
-		flawed, err := rules.ReadBack(t.Context(), backend.Look)
+		flawed, err := rules.ReadBack(t.Context(), backend.Compare)
 		must(t, err)
 		for _, f := range flawed {
 			t.Errorf("with %+v, %s is\n%swant\n%s", pods, f, f.Held, f.Want)

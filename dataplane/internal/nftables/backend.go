@@ -80,7 +80,7 @@ func (b *Backend) ReadBack(ctx context.Context, intent backend.Intent) ([]backen
 	if err != nil {
 		return nil, fmt.Errorf("reading nftables table %s: %w", tableName, err)
 	}
-	b.informed = b.informed || intent == backend.Mend
+	b.informed = b.informed || intent == backend.Repair
 	return b.picture.compare(found, intent), nil
 }
 

@@ -27,7 +27,7 @@ func (b *Backend) Commit(ctx context.Context) error {
 		}
 		b.log.Warn("A write to nftables failed; reading the table and trying again", zap.Error(err))
 	}
-	if _, err := b.ReadBack(ctx, backend.Mend); err != nil {
+	if _, err := b.ReadBack(ctx, backend.Repair); err != nil {
 		b.syncFailures.Inc()
 		return err
 	}

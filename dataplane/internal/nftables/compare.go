@@ -9,10 +9,10 @@ import (
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
-// compare returns how a survey differs from what is staged. With Mend, the
+// compare returns how a survey differs from what is staged. With Repair, the
 // survey becomes what the kernel is believed to hold.
 func (p *picture) compare(found survey, intent backend.Intent) []backend.Difference {
-	if intent == backend.Mend {
+	if intent == backend.Repair {
 		p.adoptTickets(found.tickets)
 		p.adoptLists(found.lists)
 		p.repairs = found.repairs
@@ -28,17 +28,17 @@ func (p *picture) compare(found survey, intent backend.Intent) []backend.Differe
 	table := "table " + [...]string{state.IPv4: "ip ", state.IPv6: "ip6 "}[p.layout.family] + tableName
 	switch {
 	case found.absent:
-		return []backend.Difference{{Object: table, Flaw: backend.Missing}}
+		return []backend.Difference{{Object: table, Drift: backend.Missing}}
 	case found.misshapen != "":
-		return []backend.Difference{{Object: found.misshapen, Flaw: backend.Altered}}
+		return []backend.Difference{{Object: found.misshapen, Drift: backend.Altered}}
 	}
 
-	flaws := map[object]backend.Flaw{}
+	flaws := map[object]backend.Drift{}
 	for _, edit := range chainEdits {
-		flaws[object{chain: edit.Key}] = edit.Flaw()
+		flaws[object{chain: edit.Key}] = edit.Drift()
 	}
 	for _, edit := range memberEdits {
-		flaws[object{element: edit.Key}] = edit.Flaw()
+		flaws[object{element: edit.Key}] = edit.Drift()
 	}
 	for e, l := range p.lists {
 		if _, exists := found.lists[e]; !exists && len(l.want) > 0 {
@@ -55,8 +55,8 @@ func (p *picture) compare(found survey, intent backend.Intent) []backend.Differe
 
 func (r repairs) differences(table string) []backend.Difference {
 	var all []backend.Difference
-	add := func(object string, flaw backend.Flaw) {
-		all = append(all, backend.Difference{Object: object, Flaw: flaw})
+	add := func(object string, flaw backend.Drift) {
+		all = append(all, backend.Difference{Object: object, Drift: flaw})
 	}
 	if r.dormant {
 		add(table, backend.Altered)
@@ -65,16 +65,16 @@ func (r repairs) differences(table string) []backend.Difference {
 		add(s.String(), backend.Missing)
 	}
 	for _, name := range r.straySets {
-		add("set "+name, backend.Stray)
+		add("set "+name, backend.Orphan)
 	}
 	for _, a := range r.aliens {
-		add("an element of "+a.set.String(), backend.Stray)
+		add("an element of "+a.set.String(), backend.Orphan)
 	}
 	return all
 }
 
 // attribute reports each flaw for every Service that needs the object, or else for none.
-func (p *picture) attribute(flaws map[object]backend.Flaw) []backend.Difference {
+func (p *picture) attribute(flaws map[object]backend.Drift) []backend.Difference {
 	if len(flaws) == 0 {
 		return nil
 	}
@@ -82,12 +82,12 @@ func (p *picture) attribute(flaws map[object]backend.Flaw) []backend.Difference 
 	lastUser := map[object]state.Name{}
 	p.eachUser(func(service state.Name, o object) {
 		if flaw, flawed := flaws[o]; flawed && lastUser[o] != service {
-			all, lastUser[o] = append(all, backend.Difference{Service: service, Object: o.String(), Flaw: flaw}), service
+			all, lastUser[o] = append(all, backend.Difference{Service: service, Object: o.String(), Drift: flaw}), service
 		}
 	})
 	for o, flaw := range flaws {
 		if lastUser[o] == "" {
-			all = append(all, backend.Difference{Object: o.String(), Flaw: flaw})
+			all = append(all, backend.Difference{Object: o.String(), Drift: flaw})
 		}
 	}
 	slices.SortFunc(all, func(a, b backend.Difference) int {

@@ -10,8 +10,8 @@ import (
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend/backendtest"
-	"github.com/switchyard-proxy/switchyard/internal/lab/netns"
 	"github.com/switchyard-proxy/switchyard/internal/state"
+	"github.com/switchyard-proxy/switchyard/test/lab/netns"
 )
 
 func TestMain(m *testing.M) { netns.Main(m) }
@@ -50,10 +50,10 @@ var subject = backendtest.Subject{
 		own("an endpoint too many", backend.Altered, "add element $table endpoints-1 { $frontend . 4294967295 : $spare . 1 }"),
 		own("a deleted frontend", backend.Missing, "delete element $table internal-frontends { $frontend }"),
 		own("a deleted ClusterIP", backend.Missing, "delete element $table cluster-ips { $clusterIP }"),
-		shared("a stray endpoint", backend.Stray, "add element $table endpoints-1 { $spare . udp . 9 . 0 : $spare . 1 }"),
-		shared("a stray verdict", backend.Stray, "add element $table detours { $frontend : drop }"),
-		shared("a lopsided hairpin", backend.Stray, "add element $table hairpins { $spare . $clusterIP }"),
-		shared("a catch-all element", backend.Stray, "add element $table cluster-ips { * }"),
+		shared("a stray endpoint", backend.Orphan, "add element $table endpoints-1 { $spare . udp . 9 . 0 : $spare . 1 }"),
+		shared("a stray verdict", backend.Orphan, "add element $table detours { $frontend : drop }"),
+		shared("a lopsided hairpin", backend.Orphan, "add element $table hairpins { $spare . $clusterIP }"),
+		shared("a catch-all element", backend.Orphan, "add element $table cluster-ips { * }"),
 		shared("a flushed table", backend.Altered, "flush table $table"),
 		shared("a flushed chain", backend.Altered, "flush chain $table pick-1"),
 		shared("an added rule", backend.Altered, "insert rule $table services tcp dport { 80, 81 } jump { drop; }"),
@@ -66,14 +66,14 @@ var subject = backendtest.Subject{
 		shared("a set of another type", backend.Altered,
 			"flush chain $table postrouting; delete set $table hairpins\n\nadd set $table hairpins { type inet_service; }"),
 		shared("a dormant table", backend.Altered, "add table $table { flags dormant; }"),
-		shared("strays that refer to one another", backend.Stray, `
+		shared("strays that refer to one another", backend.Orphan, `
 			add chain $table one; add chain $table two; add map $table odd { type inet_service : verdict; }
 			add element $table odd { 1 : jump two }; add rule $table one tcp dport vmap @odd; add rule $table two jump pick`),
 	},
 }
 
-func own(name string, flaw backend.Flaw, script string) backendtest.Damage {
-	return backendtest.Damage{Name: name, Flaw: flaw, Do: func(t testing.TB, family state.Family, victim *state.Service) {
+func own(name string, flaw backend.Drift, script string) backendtest.Damage {
+	return backendtest.Damage{Name: name, Drift: flaw, Do: func(t testing.TB, family state.Family, victim *state.Service) {
 		script := strings.NewReplacer(
 			"$frontend", fmt.Sprint(victim.ClusterIP, " . tcp . 80"),
 			"$clusterIP", victim.ClusterIP.String(),
@@ -85,7 +85,7 @@ func own(name string, flaw backend.Flaw, script string) backendtest.Damage {
 	}}
 }
 
-func shared(name string, flaw backend.Flaw, script string) backendtest.Damage {
+func shared(name string, flaw backend.Drift, script string) backendtest.Damage {
 	damage := own(name, flaw, script)
 	damage.Shared = true
 	return damage

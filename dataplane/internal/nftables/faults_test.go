@@ -125,7 +125,7 @@ func TestAChainThatCannotBeDeletedFailsNoService(t *testing.T) {
 		if sync, cleanup := c.failures(t, "sync"), c.failures(t, "cleanup"); sync != 0 || cleanup != 1 {
 			t.Errorf("%v sync and %v cleanup failures were counted, want 0 and 1", sync, cleanup)
 		}
-		_, err := c.ReadBack(t.Context(), backend.Mend)
+		_, err := c.ReadBack(t.Context(), backend.Repair)
 		must(t, err)
 		must(t, c.Commit(t.Context()))
 		backendtest.ExpectInSync(t, c, "after mending")
@@ -143,9 +143,9 @@ func TestAnAlteredAffinityRuleIsLaidToItsService(t *testing.T) {
 			altered := strings.Replace(listing, edit[0], edit[1], 1)
 			altered = regexp.MustCompile(`# \d+`).ReplaceAllString(altered, "")
 			nft(t, family, "flush "+name+"\n"+altered)
-			found, err := c.ReadBack(t.Context(), backend.Mend)
+			found, err := c.ReadBack(t.Context(), backend.Repair)
 			must(t, err)
-			if len(found) != 1 || found[0].Service != pinned.Name || found[0].Flaw != backend.Altered {
+			if len(found) != 1 || found[0].Service != pinned.Name || found[0].Drift != backend.Altered {
 				t.Errorf("after changing %q, ReadBack found %#v", edit[0], found)
 			}
 			must(t, c.Commit(t.Context()))

@@ -44,11 +44,11 @@ func TestListingLoadsAgainUnchanged(t *testing.T) {
 			if diff := cmp.Diff(words(listing), words(nft(t, family, "list ruleset"))); diff != "" {
 				t.Fatalf("round %d: the listing changed when it was loaded (-saved +loaded):\n%s", round, diff)
 			}
-			found, err := b.ReadBack(t.Context(), backend.Mend)
+			found, err := b.ReadBack(t.Context(), backend.Repair)
 			must(t, err)
 			// nft compiles a few matches in another way, which only costs a rewrite of their chains.
 			for _, d := range found {
-				if !strings.HasPrefix(d.Object, "chain ") || d.Flaw != backend.Altered || strings.Contains(d.Object, "affinity") {
+				if !strings.HasPrefix(d.Object, "chain ") || d.Drift != backend.Altered || strings.Contains(d.Object, "affinity") {
 					t.Errorf("round %d: after loading the listing, %s", round, d)
 				}
 			}

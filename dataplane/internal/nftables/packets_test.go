@@ -13,8 +13,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
-	"github.com/switchyard-proxy/switchyard/internal/lab"
 	"github.com/switchyard-proxy/switchyard/internal/state"
+	"github.com/switchyard-proxy/switchyard/test/lab"
 )
 
 const (

@@ -81,10 +81,10 @@ func (held placement) fits(want []netip.AddrPort) bool {
 }
 
 // flaw says what a move puts right.
-func (m move) flaw() backend.Flaw {
+func (m move) flaw() backend.Drift {
 	switch {
 	case len(m.next.endpoints) == 0:
-		return backend.Stray
+		return backend.Orphan
 	case len(m.vacated) > 0 || slices.ContainsFunc(m.fills, func(f fill) bool { return f.occupied }):
 		return backend.Altered
 	}

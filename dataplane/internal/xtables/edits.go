@@ -19,7 +19,7 @@ func fromTable(table Table, hooks []hookEdit) []hookEdit {
 // take none away.
 func additions(edits []chainEdit) (widened []chainEdit) {
 	for _, edit := range edits {
-		if edit.Flaw() == backend.Missing || without(edit.Want.Value, edit.Held.Value) != "" {
+		if edit.Drift() == backend.Missing || without(edit.Want.Value, edit.Held.Value) != "" {
 			edit.Want.Value += without(edit.Held.Value, edit.Want.Value)
 			widened = append(widened, edit)
 		}

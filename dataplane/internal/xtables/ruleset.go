@@ -20,7 +20,7 @@ type Ruleset struct {
 	hooks   backend.Ledger[Hook, int]
 	sizes   map[Table]Size // of what should exist
 	flushes flushWatch
-	// unskimmed has the chains that Skim has yet to read in this round.
+	// unskimmed has the chains that AuditPart has yet to read in this round.
 	unskimmed []Chain
 	// doubt is set by a failed write, whose cause may be that the kernel is not
 	// as it was believed to be. torn is set if the kernel certainly is not.
@@ -35,7 +35,7 @@ type Size struct{ Chains, Rules int }
 type Flawed struct {
 	Chain      Chain
 	Hook       bool // Chain is not ours, and the flaw is in its jump to us
-	Flaw       backend.Flaw
+	Drift      backend.Drift
 	Held, Want Rules
 }
 
@@ -102,7 +102,7 @@ func (r *Ruleset) Pending() []Flawed { return flawedChains(r.chains.Pending()) }
 // table. If that fails it reads the kernel back before it next writes.
 func (r *Ruleset) Commit(ctx context.Context) error {
 	if r.doubt || r.torn {
-		if _, err := r.ReadBack(ctx, backend.Mend); err != nil {
+		if _, err := r.ReadBack(ctx, backend.Repair); err != nil {
 			return err
 		}
 	}
@@ -171,9 +171,9 @@ func (r *Ruleset) ReadBack(ctx context.Context, intent backend.Intent) ([]Flawed
 	}
 	flawed := flawedChains(r.chains.Compare(found.chains, intent))
 	for _, edit := range r.hooks.Compare(found.hooks, intent) {
-		flawed = append(flawed, Flawed{Chain: edit.Key.From, Hook: true, Flaw: edit.Flaw()})
+		flawed = append(flawed, Flawed{Chain: edit.Key.From, Hook: true, Drift: edit.Drift()})
 	}
-	if intent == backend.Mend {
+	if intent == backend.Repair {
 		r.doubt, r.torn = false, false
 	}
 	return flawed, nil
@@ -182,7 +182,7 @@ func (r *Ruleset) ReadBack(ctx context.Context, intent backend.Intent) ([]Flawed
 func flawedChains(edits []chainEdit) []Flawed {
 	flawed := make([]Flawed, len(edits))
 	for i, edit := range edits {
-		flawed[i] = Flawed{Chain: edit.Key, Flaw: edit.Flaw(), Held: edit.Held.Value, Want: edit.Want.Value}
+		flawed[i] = Flawed{Chain: edit.Key, Drift: edit.Drift(), Held: edit.Held.Value, Want: edit.Want.Value}
 	}
 	return flawed
 }

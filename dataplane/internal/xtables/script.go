@@ -30,13 +30,13 @@ func plan(chains []chainEdit, hooks []hookEdit) []step {
 	var create, fill, rewrite, link, empty, remove []step
 	for _, edit := range chains {
 		name := edit.Key.Name
-		switch edit.Flaw() {
+		switch edit.Drift() {
 		case backend.Missing:
 			create = append(create, step{declare: name})
 			fill = append(fill, step{declare: name, rules: edit.Want.Value})
 		case backend.Altered:
 			rewrite = append(rewrite, step{declare: name, rules: edit.Want.Value})
-		case backend.Stray:
+		case backend.Orphan:
 			empty = append(empty, step{declare: name})
 			remove = append(remove, step{command: "-X " + name})
 		}

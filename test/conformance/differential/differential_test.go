@@ -13,16 +13,16 @@ import (
 
 	"sigs.k8s.io/yaml"
 
-	"github.com/switchyard-proxy/switchyard/internal/lab"
-	"github.com/switchyard-proxy/switchyard/internal/lab/netns"
-	"github.com/switchyard-proxy/switchyard/internal/lab/objects"
-	"github.com/switchyard-proxy/switchyard/test/rig"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/netns"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 )
 
 const otherPort = 9090
 
 var (
-	options  = rig.Flags()
+	options  = harness.Flags()
 	seed     = flag.Uint64("seed", 1, "the seed of the random objects")
 	rounds   = flag.Int("rounds", 3, "how many times to change the Services and compare")
 	services = flag.Int("services", 16, "the number of Services")
@@ -46,7 +46,7 @@ type world struct {
 	remotePods []*lab.Pod
 }
 
-func newWorld(c *rig.Cluster) *world {
+func newWorld(c *harness.Cluster) *world {
 	w := &world{remote: c.AddNode("remote")}
 	for i := range 2 {
 		w.remotePods = append(w.remotePods, c.AddPod(w.remote, fmt.Sprint("remote-", i), otherPort))
@@ -102,7 +102,7 @@ func (s *side) sample(q question, seen map[string]bool) {
 	const probesPerResult = 8
 	from, target := s.sources()[q.source], q.service.Targets(q.frontend, s.node.IP[q.family])[q.port]
 	for sent := 0; sent == 0 || sent < probesPerResult*len(seen); sent++ {
-		got := from.Probe(target, rig.Silence)
+		got := from.Probe(target, harness.Silence)
 		if got.Outcome != lab.Reached {
 			seen[got.String()] = true
 			return
@@ -133,10 +133,10 @@ func (w *world) compare(q question) (seen [2]map[string]bool, same bool) {
 }
 
 func TestSameConnectionsAsKubeProxy(t *testing.T) {
-	c := rig.New(t, *options)
+	c := harness.New(t, *options)
 	w := newWorld(c)
 	flags := []string{"--cluster-cidr=" + lab.PodRange.String()}
-	c.StartProxyAs(rig.KubeProxy, c.Mode, w.sides[0].node, flags...)
+	c.StartProxyAs(harness.KubeProxy, c.Mode, w.sides[0].node, flags...)
 	c.StartProxy(w.sides[1].node, flags...)
 
 	g := generator{rand.New(rand.NewPCG(*seed, 0)), w}

@@ -11,8 +11,8 @@ import (
 	"testing"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
-	"github.com/switchyard-proxy/switchyard/internal/lab/netns"
 	"github.com/switchyard-proxy/switchyard/internal/state"
+	"github.com/switchyard-proxy/switchyard/test/lab/netns"
 )
 
 // sizesVariable holds the numbers of Services to measure, separated by commas.

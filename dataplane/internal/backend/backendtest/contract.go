@@ -79,7 +79,7 @@ func (s Subject) reportsStaged(t *testing.T, family state.Family) {
 	if found := look(t, b); !slices.ContainsFunc(found, func(d backend.Difference) bool { return d.Service == victim.Name }) {
 		t.Fatalf("no difference names %s: %v", victim.Name, found)
 	}
-	s.expectDump(t, family, before, "Stage or Look")
+	s.expectDump(t, family, before, "Stage or Compare")
 	check(t, "Commit", b.Commit(t.Context()))
 	ExpectInSync(t, b, "after the commit")
 }
@@ -94,8 +94,8 @@ func (s Subject) mends(t *testing.T, family state.Family, damage Damage) {
 		want = ""
 	}
 	found := look(t, b)
-	if !slices.ContainsFunc(found, func(d backend.Difference) bool { return d.Service == want && d.Flaw == damage.Flaw }) {
-		t.Fatalf("nothing is reported as %s for Service %q: %#v", damage.Flaw, want, found)
+	if !slices.ContainsFunc(found, func(d backend.Difference) bool { return d.Service == want && d.Drift == damage.Drift }) {
+		t.Fatalf("nothing is reported as %s for Service %q: %#v", damage.Drift, want, found)
 	}
 	for _, d := range found {
 		if d.Object == "" || !damage.Shared && d.Service != "" && d.Service != victim.Name {
@@ -103,7 +103,7 @@ func (s Subject) mends(t *testing.T, family state.Family, damage Damage) {
 		}
 	}
 	check(t, "Commit", b.Commit(t.Context()))
-	s.expectDump(t, family, damaged, "Look, or an empty Commit after it,")
+	s.expectDump(t, family, damaged, "Compare, or an empty Commit after it,")
 	s.heal(t, family, b)
 }
 
@@ -169,12 +169,12 @@ func (s Subject) startWithVictim(t *testing.T, family state.Family) (backend.Bac
 func (s Subject) heal(t *testing.T, family state.Family, b backend.Backend) {
 	t.Helper()
 	before := s.Dump(t, family)
-	found, err := b.ReadBack(t.Context(), backend.Mend)
+	found, err := b.ReadBack(t.Context(), backend.Repair)
 	check(t, "ReadBack", err)
 	if len(found) == 0 {
-		t.Fatal("Mend found nothing to mend")
+		t.Fatal("Repair found nothing to mend")
 	}
-	s.expectDump(t, family, before, "ReadBack with Mend")
+	s.expectDump(t, family, before, "ReadBack with Repair")
 	check(t, "Commit", b.Commit(t.Context()))
 	ExpectInSync(t, b, "after mending")
 }

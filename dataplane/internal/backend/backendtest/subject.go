@@ -13,8 +13,8 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
-	"github.com/switchyard-proxy/switchyard/internal/lab/netns"
 	"github.com/switchyard-proxy/switchyard/internal/state"
+	"github.com/switchyard-proxy/switchyard/test/lab/netns"
 )
 
 // Subject describes one mode. Its functions, and the Backend's methods, are
@@ -43,8 +43,8 @@ type Damage struct {
 	Name string
 	// Do is given the Service that [Victim] returns, which has been committed.
 	Do func(t testing.TB, family state.Family, victim *state.Service)
-	// Flaw must be among those reported.
-	Flaw backend.Flaw
+	// Drift must be among those reported.
+	Drift backend.Drift
 	// Shared says that the flaw is reported for no Service. Otherwise it must be
 	// reported for the victim, and nothing may be reported for any other Service.
 	Shared bool
@@ -94,7 +94,7 @@ func (s Subject) Start(t testing.TB, node backend.Node, services []*state.Servic
 	check(t, "New", err)
 	t.Cleanup(func() { b.Close() })
 	b.Stage(node, Created(services...))
-	mended, err := b.ReadBack(t.Context(), backend.Mend)
+	mended, err := b.ReadBack(t.Context(), backend.Repair)
 	check(t, "the first ReadBack", err)
 	check(t, "the first Commit", b.Commit(t.Context()))
 	return b, mended
@@ -110,7 +110,7 @@ func ExpectInSync(t testing.TB, b backend.Backend, when string) {
 
 func look(t testing.TB, b backend.Backend) []backend.Difference {
 	t.Helper()
-	found, err := b.ReadBack(t.Context(), backend.Look)
+	found, err := b.ReadBack(t.Context(), backend.Compare)
 	check(t, "ReadBack", err)
 	return found
 }

@@ -11,8 +11,8 @@ import (
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend/backendtest"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/ipvs/ipset"
-	"github.com/switchyard-proxy/switchyard/internal/lab/netns"
 	"github.com/switchyard-proxy/switchyard/internal/state"
+	"github.com/switchyard-proxy/switchyard/test/lab/netns"
 )
 
 func TestMain(m *testing.M) { netns.Main(m) }
