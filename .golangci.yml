@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [e2e, fullkernel, long]
+  build-tags: [e2e, fullkernel, integration, long]
 linters:
   default: standard
   enable:

@@ -47,10 +47,10 @@ e2e-short: build ## The part of that which CI runs: install, traffic and one upg
 	@$(call with,nodes) scripts/e2e -short
 
 conformance: build ## The packet-level suite, on PROXY=switchyard or kube-proxy in one MODE
-	$(call with,netfilter cluster) SWITCHYARD_BIN=$(CURDIR)/bin go test -count=1 -timeout=30m ./test/conformance -proxy=$(PROXY) -mode=$(MODE)
+	$(call with,netfilter cluster) SWITCHYARD_BIN=$(CURDIR)/bin go test -tags=integration -count=1 -timeout=30m ./test/conformance -proxy=$(PROXY) -mode=$(MODE)
 
 soak: build ## Ten minutes of chaos in one MODE
-	$(call with,netfilter cluster) SWITCHYARD_BIN=$(CURDIR)/bin go test -count=1 -timeout=30m -v -run=Chaos ./test/faults -mode=$(MODE) -duration=10m
+	$(call with,netfilter cluster) SWITCHYARD_BIN=$(CURDIR)/bin go test -tags=integration -count=1 -timeout=30m -v -run=Chaos ./test/faults -mode=$(MODE) -duration=10m
 
 bench: build bin/bench ## Measure beside kube-proxy for a few minutes; BENCH_FLAGS=--help lists the choices
 	$(call with,netfilter cluster) SWITCHYARD_BIN=$(CURDIR)/bin bin/bench $(BENCH_FLAGS)
@@ -65,7 +65,7 @@ bin/bench:
 
 # SC2329 takes a function that only a trap calls for dead code.
 lint: ## Every check that runs none of the programs
-	go vet -tags=fullkernel,long,e2e ./...
+	go vet -tags=integration,fullkernel,long,e2e ./...
 	go test -count=1 ./cmd/switchyard -run=OnOtherSystems
 	$(call with,lint) golangci-lint run --timeout=15m
 	$(call with,lint) actionlint .github/workflows/*.yaml

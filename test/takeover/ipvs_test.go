@@ -1,4 +1,4 @@
-//go:build long && fullkernel
+//go:build integration && long && fullkernel
 
 package takeover
 
