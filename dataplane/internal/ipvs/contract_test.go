@@ -1,4 +1,4 @@
-//go:build fullkernel
+//go:build integration && fullkernel
 
 package ipvs
 

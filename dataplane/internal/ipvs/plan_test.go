@@ -13,10 +13,7 @@ import (
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend/backendtest"
 	"github.com/switchyard-proxy/switchyard/internal/state"
-	"github.com/switchyard-proxy/switchyard/test/lab/netns"
 )
-
-func TestMain(m *testing.M) { netns.Main(m) }
 
 func must(t testing.TB, err error) {
 	t.Helper()

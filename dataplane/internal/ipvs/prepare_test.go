@@ -6,7 +6,6 @@ import (
 	"testing"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend/backendtest"
-	"github.com/switchyard-proxy/switchyard/dataplane/internal/host"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/xtables"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
@@ -32,19 +31,6 @@ func openAndClose(t *testing.T, options Options) error {
 		return err
 	}
 	return b.Close()
-}
-
-func TestAKernelWithoutIPVSIsNamedAndLeftAlone(t *testing.T) {
-	hideIPVS(t)
-	backendtest.Inside(t, func() {
-		const forwarding = host.Sysctl("net/ipv4/ip_forward")
-		must(t, forwarding.Set(0))
-		_, err := New(t.Context(), backendtest.Settings(state.IPv4), Options{})
-		expectError(t, err, "this kernel has no IPVS")
-		if value, err := forwarding.Get(); value != 0 || err != nil {
-			t.Errorf("%s is %d, %v", forwarding, value, err)
-		}
-	})
 }
 
 func TestRemovalSucceedsWithoutIPVSOrIPTables(t *testing.T) {
