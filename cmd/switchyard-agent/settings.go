@@ -28,6 +28,19 @@ type settings struct {
 }
 
 func (o *options) resolve() (settings, error) {
+	s, err := o.combine()
+	if err == nil || !o.cleanup || o.configFile == "" {
+		return s, err
+	}
+	// A bad file may be the very reason for a rollback, so it must not stop the clean-up.
+	flagsOnly := *o
+	flagsOnly.configFile = ""
+	s, flagsErr := flagsOnly.combine()
+	s.warnings = append(s.warnings, fmt.Sprintf("Cleaning up without the configuration file: %v", err))
+	return s, flagsErr
+}
+
+func (o *options) combine() (settings, error) {
 	s := settings{agent: o.agent, proxy: o.proxy.DeepCopy()}
 	var idle []string
 	o.idle.VisitAll(func(flag *pflag.Flag) {

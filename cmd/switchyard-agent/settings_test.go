@@ -107,6 +107,15 @@ func TestTheVariableIsTheDefaultOfAwaitKubeProxy(t *testing.T) {
 	}
 }
 
+func TestABadFileDoesNotStopTheCleanup(t *testing.T) {
+	for _, file := range []string{head + "clusterCIDR: 10.244.0.0", head + "mode: userspace", "{"} {
+		s := mustResolve(t, "--cleanup --await-kube-proxy", file)
+		if s.agent.Task != dataplane.Cleanup || !s.agent.AwaitKubeProxy || len(s.warnings) != 1 || !strings.Contains(s.warnings[0], "config.conf") {
+			t.Errorf("the file %q gives the task %v and the warnings %q", file, s.agent.Task, s.warnings)
+		}
+	}
+}
+
 func TestWhatIsIgnoredGetsOneWarning(t *testing.T) {
 	for _, c := range []struct{ line, file, want string }{
 		{"--kube-api-qps=9 --feature-gates=Some=true", "", "--feature-gates, --kube-api-qps"},
