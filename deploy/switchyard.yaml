@@ -54,7 +54,7 @@ data:
     To remove them, start kube-proxy on every node. The clean-up waits for its rules. Then run:
       kubectl label nodes --all switchyard/cleanup=true
       kubectl -n kube-system get pods -l app.kubernetes.io/name=switchyard,app.kubernetes.io/component=cleanup -o wide
-    When every Linux node has a ready pod in that list, run:
+    When every node that ran an agent has a ready pod in that list, run:
       kubectl label nodes --all switchyard/cleanup-
       kubectl -n kube-system delete daemonset/switchyard-cleanup configmap/switchyard-rules-stay-on-nodes-until-cleaned-up
     If kube-proxy is not coming back, run this first:

@@ -26,9 +26,11 @@ jobs:
         run: sudo modprobe -a br_netfilter overlay
       # The tests take Debian's packages, and need root. Each volume is a place
       # where overlays may be mounted, which the container's own overlay forbids.
+      # The cluster needs the real root cgroup, the only one that may both hold
+      # processes and hand controllers down.
       - name: Run .ci/run on Debian
         run: |
-          docker run --rm --init --privileged \
+          docker run --rm --init --privileged --cgroupns=host \
             --volume "$PWD:/checkout:ro" \
             --volume "$RUNNER_TEMP/bin/micromamba:/usr/local/bin/micromamba:ro" \
             --volume /src --volume /root --volume /var/lib/containers --volume /var/tmp --volume /tmp \

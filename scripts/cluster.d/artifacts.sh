@@ -36,8 +36,8 @@ build_disk() {
 }
 
 build_switchyard() { # CHECKOUT TAG
-	# Go's build IDs cover the source and all that it depends on.
-	outdated "switchyard-$2" "$1/deploy/Dockerfile" <(CGO_ENABLED=0 go list -C "$1" -buildvcs=false -export -f '{{.BuildID}}' ./cmd/...) || return 0
+	# A package's build ID covers only its own source and its direct imports, so all of them count.
+	outdated "switchyard-$2" "$1/deploy/Dockerfile" <(CGO_ENABLED=0 go list -C "$1" -buildvcs=false -deps -export -f '{{.BuildID}}' ./cmd/...) || return 0
 	with_own_store "$root/scripts/images" --offline --builder=buildah --source="$1" --registry=localhost --tag="$2" --save="$cache/images"
 	made "switchyard-$2"
 }

@@ -85,7 +85,7 @@ data:
       kubectl label nodes --all {{ include "switchyard.cleanupLabel" . }}=true
       kubectl -n {{ .Release.Namespace }} get pods -l app.kubernetes.io/name=switchyard,app.kubernetes.io/component=cleanup -o wide
 
-    When every Linux node has a ready pod in that list, run:
+    When every node that ran an agent has a ready pod in that list, run:
 
       kubectl label nodes --all {{ include "switchyard.cleanupLabel" . }}-
       kubectl -n {{ .Release.Namespace }} delete daemonset/switchyard-cleanup configmap/switchyard-rules-stay-on-nodes-until-cleaned-up
