@@ -16,7 +16,7 @@ import (
 // Backend forwards Services in one IP family. One goroutine uses it at a time,
 // but the other family's Backend runs beside it.
 //
-// A Backend keeps two pictures: what the kernel should hold, and what it is
+// A Backend tracks two things: what the kernel should hold, and what it is
 // believed to hold. Stage changes the first, ReadBack the second, and Commit
 // writes the difference. The loop starts with Stage of every Service, then
 // ReadBack with Repair, then Commit, so a restart rewrites only what differs.
@@ -55,21 +55,21 @@ type Backend interface {
 
 // PartialAuditor is a Backend whose ReadBack can be too slow to keep changes waiting for.
 type PartialAuditor interface {
-	// AuditPart compares the next piece of the kernel with what has been committed.
+	// AuditPart compares the next part of the kernel with what has been committed.
 	// Nothing is staged during a call, but changes go on between calls. After
-	// Clean or NeedsResync, the next call begins a new round.
+	// Clean or NeedsResync, the next call begins a new pass.
 	AuditPart(ctx context.Context) AuditResult
 }
 
-// AuditResult is how far a round of skimming has come.
+// AuditResult is how far a pass of partial audits has come.
 type AuditResult uint8
 
 const (
-	// NeedsResync leaves it to ReadBack: something differs, or pieces would save nothing.
+	// NeedsResync asks for a full ReadBack: something differs, or parts would be no cheaper.
 	NeedsResync AuditResult = iota
 	// Unfinished means that nothing has differed so far.
 	Unfinished
-	// Clean means that every piece was as it should be.
+	// Clean means that every part was as it should be.
 	Clean
 )
 
@@ -105,14 +105,14 @@ type Intent bool
 const (
 	// Compare only compares, and has no effect on later calls.
 	Compare Intent = false
-	// Repair believes what was read, so the next Commit repairs the differences.
+	// Repair also records what was read, so the next Commit repairs the differences.
 	Repair Intent = true
 )
 
 // Difference is one kernel object that is not as it should be.
 type Difference struct {
 	// Service is the one affected. It is empty for an object that all Services
-	// depend on, and for a stray object.
+	// depend on, and for an orphan.
 	Service state.Name
 	// Object describes it in its own tool's words, such as "nat chain SWY-SERVICES".
 	Object string
@@ -124,14 +124,14 @@ func (d Difference) String() string { return d.Object + " is " + d.Drift.String(
 // Drift is the way in which an object differs.
 type Drift uint8
 
-// The flaws.
+// An object can be absent, have the wrong contents, or exist though nothing needs it.
 const (
 	Missing Drift = iota
 	Altered
 	Orphan
 )
 
-func (f Drift) String() string { return [...]string{"missing", "altered", "stray"}[f] }
+func (d Drift) String() string { return [...]string{"missing", "altered", "stray"}[d] }
 
 // Refusal is the error of a Commit that failed only because of these Services.
 type Refusal map[state.Name]error

@@ -24,7 +24,8 @@ func TestLedgerKnowsExactlyWhatDiffers(t *testing.T) {
 			ledger.Delete(key)
 			delete(want, key)
 		case 3:
-			if kernel[key] = want[key]; !ledger.Want(key).Exists {
+			kernel[key] = want[key]
+			if !ledger.Want(key).Exists {
 				delete(kernel, key)
 			}
 			ledger.Settle(key)
@@ -38,7 +39,8 @@ func TestLedgerKnowsExactlyWhatDiffers(t *testing.T) {
 			if held, exists := kernel[edit.Key]; edit.Held != (Maybe[int]{held, exists}) || edit.Held == edit.Want {
 				t.Fatalf("step %d: %+v is pending, and the kernel has %v", step, edit, kernel)
 			}
-			if got[edit.Key] = edit.Want.Value; !edit.Want.Exists {
+			got[edit.Key] = edit.Want.Value
+			if !edit.Want.Exists {
 				delete(got, edit.Key)
 			}
 		}
@@ -61,7 +63,8 @@ func TestBisect(t *testing.T) {
 	}
 	for name, worksFor := range map[string]int{"writes always fail": 0, "writes begin to fail": 1, "writes work again": 1000} {
 		if refusal := Bisect(suspects, func([]state.Name) error {
-			if worksFor--; worksFor < 0 {
+			worksFor--
+			if worksFor < 0 {
 				return failure
 			}
 			return nil

@@ -79,7 +79,7 @@ func (l *Ledger[K, V]) Believe(key K, held Maybe[V]) {
 	case held == l.Want(key):
 		delete(l.held, key)
 		if len(l.held) == 0 {
-			// A map never shrinks, and walking it costs its largest size.
+			// A Go map never shrinks, so walking this one would cost as much as at its largest.
 			l.held = nil
 		}
 	case l.held == nil:
@@ -89,7 +89,7 @@ func (l *Ledger[K, V]) Believe(key K, held Maybe[V]) {
 	}
 }
 
-// Settle records that an object has been put right.
+// Settle records that the kernel now holds an object as it is wanted.
 func (l *Ledger[K, V]) Settle(key K) { l.Believe(key, l.Want(key)) }
 
 // Pending returns the edits that would put everything right, in no order.

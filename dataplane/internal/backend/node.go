@@ -60,7 +60,8 @@ func (n Node) Hairpins(port *state.Port, endpoint netip.AddrPort) bool {
 // restricted Service, sorted and without overlaps. None has a length of zero.
 func (n Node) Admitted(service *state.Service) []netip.Prefix {
 	admitted := slices.Clone(service.SourceRanges)
-	// A node that holds a load-balancer IP uses it as the source when dialling it.
+	// A node that holds a load-balancer IP uses it as the source of its own connections
+	// to it. So if the node is admitted, those IPs must be too.
 	if slices.ContainsFunc(admitted, func(p netip.Prefix) bool { return p.Contains(n.Addr) }) {
 		for _, addr := range service.LoadBalancerIPs {
 			admitted = append(admitted, netip.PrefixFrom(addr, addr.BitLen()))

@@ -1,6 +1,6 @@
-// Package conntrack deletes UDP flows that lead to where a Service no longer
-// goes. UDP has no end, so a client that keeps sending would stay pinned to a
-// dead endpoint for ever. It leaves every other entry alone.
+// Package conntrack deletes the stale conntrack entries of UDP Services. A UDP flow
+// has no end, so a client that keeps sending would stay with a removed endpoint for
+// ever. The package leaves every other entry alone.
 package conntrack
 
 import (
@@ -20,12 +20,12 @@ import (
 )
 
 const (
-	// lookAgain is the wait before a frontend is checked once more, for a flow whose
-	// packets were in flight during the last look. A look that failed waits as long.
-	lookAgain = 500 * time.Millisecond
-	// maxSuspicion ends the looks at a frontend whose flows keep coming back,
-	// as those do that the rules leave untranslated on purpose.
-	maxSuspicion = 10 * time.Second
+	// recheckDelay is the wait before a frontend is checked again, in case a packet
+	// was in flight during the last scan. A scan that failed is retried as late.
+	recheckDelay = 500 * time.Millisecond
+	// maxRecheckTime ends the checks of a frontend whose flows keep coming back,
+	// as they do if the rules leave them untranslated on purpose.
+	maxRecheckTime = 10 * time.Second
 )
 
 // Cleaner cleans one family, in a goroutine of its own.
@@ -34,12 +34,12 @@ type Cleaner struct {
 	log      *zap.Logger
 	duration prometheus.Histogram
 	deleted  prometheus.Counter
-	woken    chan struct{}
+	wakeup   chan struct{}
 
 	mu      sync.Mutex
 	node    backend.Node
-	ports   map[state.Socket]*state.Port // of every UDP frontend in the kernel
-	coming  map[state.Socket]*state.Port // of those that are being written
+	ports   map[state.Socket]*state.Port // the UDP frontends in the kernel
+	pending map[state.Socket]*state.Port // the UDP frontends that are being written
 	suspect sockets                      // frontends that may have stale flows
 	// inherited has an earlier run's frontends, until this run's first write.
 	inherited []state.Socket
@@ -52,8 +52,8 @@ type sockets map[state.Socket]time.Time
 func NewCleaner(settings backend.Settings) *Cleaner {
 	factory := promauto.With(settings.Metrics)
 	return &Cleaner{
-		family: settings.Family, log: settings.Log, woken: make(chan struct{}, 1),
-		ports: map[state.Socket]*state.Port{}, coming: map[state.Socket]*state.Port{}, suspect: sockets{},
+		family: settings.Family, log: settings.Log, wakeup: make(chan struct{}, 1),
+		ports: map[state.Socket]*state.Port{}, pending: map[state.Socket]*state.Port{}, suspect: sockets{},
 		duration: factory.NewHistogram(prometheus.HistogramOpts{
 			Name: "kubeproxy_conntrack_reconciler_sync_duration_seconds", Help: "Time taken to look for stale UDP flows.",
 			Buckets: prometheus.ExponentialBuckets(0.001, 2, 15),
@@ -78,7 +78,7 @@ func (c *Cleaner) Expect(changes []backend.Change) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, change := range changes {
-		eachUDP(change.New, func(socket state.Socket, port *state.Port) { c.coming[socket] = port })
+		eachUDP(change.New, func(socket state.Socket, port *state.Port) { c.pending[socket] = port })
 	}
 }
 
@@ -93,13 +93,15 @@ func (c *Cleaner) Changed(node backend.Node, changes []backend.Change) {
 			delete(c.ports, socket)
 		})
 	}
-	moved := !c.node.Equal(node)
-	if c.node = node; len(c.coming) > 0 {
-		c.coming = map[state.Socket]*state.Port{}
+	nodeChanged := !c.node.Equal(node)
+	c.node = node
+	if len(c.pending) > 0 {
+		c.pending = map[state.Socket]*state.Port{}
 	}
 	for _, change := range changes {
 		eachUDP(change.New, func(socket state.Socket, port *state.Port) {
-			if c.ports[socket] = port; moved || strands(before[socket], port) {
+			c.ports[socket] = port
+			if nodeChanged || mayLeaveStaleFlows(before[socket], port) {
 				c.suspect[socket] = now
 			}
 			delete(before, socket)
@@ -126,7 +128,7 @@ func (c *Cleaner) SuspectAll() {
 func (c *Cleaner) wake() {
 	if len(c.suspect) > 0 {
 		select {
-		case c.woken <- struct{}{}:
+		case c.wakeup <- struct{}{}:
 		default:
 		}
 	}
@@ -151,9 +153,9 @@ func serves(port *state.Port, endpoint netip.AddrPort) bool {
 	return port != nil && (state.Contains(port.Cluster, endpoint) || state.Contains(port.StillServing, endpoint))
 }
 
-// strands reports whether a change can leave a flow stale: one to an endpoint
-// that has gone, or one that began while there was nothing to translate it.
-func strands(before, after *state.Port) bool {
+// mayLeaveStaleFlows reports whether a change removes an endpoint, or adds the first
+// one. Flows that began while there was none were not translated, and never will be.
+func mayLeaveStaleFlows(before, after *state.Port) bool {
 	gone := func(endpoint netip.AddrPort) bool { return !serves(after, endpoint) }
 	return before == nil ||
 		(len(before.Cluster) == 0 && len(after.Cluster) > 0) || (len(before.Local) == 0 && len(after.Local) > 0) ||
@@ -163,9 +165,10 @@ func strands(before, after *state.Port) bool {
 // Run cleans until ctx ends.
 func (c *Cleaner) Run(ctx context.Context) error {
 	var due <-chan time.Time
-	for suspect := (sockets{}); ; {
+	suspect := sockets{}
+	for {
 		select {
-		case <-c.woken:
+		case <-c.wakeup:
 		case <-due:
 		case <-ctx.Done():
 			return nil
@@ -185,35 +188,36 @@ func (c *Cleaner) Run(ctx context.Context) error {
 		}
 		maps.DeleteFunc(suspect, func(_ state.Socket, since time.Time) bool {
 			age := began.Sub(since)
-			return err == nil && age >= lookAgain && (deleted == 0 || age >= maxSuspicion)
+			return err == nil && age >= recheckDelay && (deleted == 0 || age >= maxRecheckTime)
 		})
-		if due = nil; len(suspect) > 0 {
-			due = time.After(lookAgain)
+		due = nil
+		if len(suspect) > 0 {
+			due = time.After(recheckDelay)
 		}
-		// Each look walks the kernel's whole table, so under churn they are spaced out.
-		time.Sleep(min(4*took, lookAgain))
+		// Each scan walks the kernel's whole table, so under churn scans are spaced out.
+		time.Sleep(min(4*took, recheckDelay))
 	}
 }
 
 func (s sockets) has(socket state.Socket) bool { return !s[socket].IsZero() }
 
-// stale judges a flow by what the kernel holds now, which may be newer than
-// what made its frontend suspect.
+// stale reports whether a flow must be deleted. It goes by the latest endpoints,
+// which may be newer than the change that made the frontend suspect.
 func (c *Cleaner) stale(f flow, suspect sockets) bool {
-	exact := state.Socket{Addr: f.dialled.Addr(), Protocol: state.UDP, Port: f.dialled.Port()}
-	nodePort := state.Socket{Addr: c.family.Unspecified(), Protocol: state.UDP, Port: f.dialled.Port()}
-	reversed := state.Socket{Addr: f.client.Addr(), Protocol: state.UDP, Port: f.client.Port()}
+	exact := state.Socket{Addr: f.origDst.Addr(), Protocol: state.UDP, Port: f.origDst.Port()}
+	nodePort := state.Socket{Addr: c.family.Unspecified(), Protocol: state.UDP, Port: f.origDst.Port()}
+	reversed := state.Socket{Addr: f.origSrc.Addr(), Protocol: state.UDP, Port: f.origSrc.Port()}
 	if !suspect.has(exact) && !suspect.has(nodePort) && !suspect.has(reversed) {
 		return false
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	// When an untranslated flow is deleted, an answer that is still on its way
-	// makes a new entry, backwards, and the flow carries on as its replies.
-	if port := c.ports[reversed]; port != nil && !serves(port, f.client) {
+	// After an untranslated flow is deleted, a reply that is still on its way creates
+	// an entry in the reverse direction. The client's packets then match that entry.
+	if port := c.ports[reversed]; port != nil && !serves(port, f.origSrc) {
 		return true
 	}
-	if (!suspect.has(exact) && !suspect.has(nodePort)) || serves(c.coming[exact], f.reached) || serves(c.coming[nodePort], f.reached) {
+	if (!suspect.has(exact) && !suspect.has(nodePort)) || serves(c.pending[exact], f.replySrc) || serves(c.pending[nodePort], f.replySrc) {
 		return false
 	}
 	port := c.ports[exact]
@@ -223,7 +227,7 @@ func (c *Cleaner) stale(f flow, suspect sockets) bool {
 		return false // the NodePort's number, on some other machine
 	}
 	if port == nil {
-		return f.reached != f.dialled // the frontend is gone, and so must be what it translated
+		return f.replySrc != f.origDst // the frontend is gone, and so must be what it translated
 	}
-	return !serves(port, f.reached)
+	return !serves(port, f.replySrc)
 }

@@ -20,7 +20,7 @@ func TestAFlowToAnEndpointThatIsBeingWrittenIsNotStale(t *testing.T) {
 	expect := func(when string, want ...bool) {
 		t.Helper()
 		for n, stale := range want {
-			if f := (flow{dialled: frontend.AddrPort(), reached: backendtest.SpareEndpoint(state.IPv4, n)}); c.stale(f, c.suspect) != stale {
+			if f := (flow{origDst: frontend.AddrPort(), replySrc: backendtest.SpareEndpoint(state.IPv4, n)}); c.stale(f, c.suspect) != stale {
 				t.Errorf("%s: a flow to endpoint %d is judged stale: %t", when, n, !stale)
 			}
 		}

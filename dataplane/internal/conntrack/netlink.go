@@ -24,9 +24,9 @@ const (
 
 // flow is a UDP entry of the conntrack table.
 type flow struct {
-	client  netip.AddrPort // the original source
-	dialled netip.AddrPort // the original destination
-	reached netip.AddrPort // the source of replies
+	origSrc, origDst netip.AddrPort
+	// replySrc is the endpoint. It equals origDst if the flow was not translated.
+	replySrc netip.AddrPort
 }
 
 // deleteFlows deletes the UDP flows that stale picks. It sees the table one
@@ -43,7 +43,7 @@ func deleteFlows(family state.Family, stale func(flow) bool) (deleted int, err e
 		if f, isUDP := parseFlow(entry); !isUDP || !stale(f) {
 			return true
 		}
-		// An entry as dumped names itself, with its zone and its ID.
+		// A dumped entry has its zone and ID, so sending it back deletes exactly that entry.
 		_, err := conn.Execute(netlink.Message{
 			Header: netlink.Header{Type: unix.NFNL_SUBSYS_CTNETLINK<<8 | nl.IPCTNL_MSG_CT_DELETE, Flags: netlink.Request | netlink.Acknowledge},
 			Data:   entry,
@@ -63,7 +63,7 @@ func deleteFlows(family state.Family, stale func(flow) bool) (deleted int, err e
 
 func dumpRequest(family state.Family) *nl.NetlinkRequest {
 	request := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_CTNETLINK<<8|nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP)
-	request.AddData(&nl.Nfgenmsg{NfgenFamily: map[state.Family]uint8{state.IPv4: unix.AF_INET, state.IPv6: unix.AF_INET6}[family]})
+	request.AddData(&nl.Nfgenmsg{NfgenFamily: nfnetlink.Family(family)})
 	tuple := nl.NewRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, nil)
 	tuple.AddRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_PROTO, nil).AddRtAttr(nl.CTA_PROTO_NUM, []byte{byte(state.UDP)})
 	filter := nl.NewRtAttr(unix.NLA_F_NESTED|attrFilter, nil)
@@ -88,11 +88,11 @@ func parseFlow(entry []byte) (_ flow, isUDP bool) {
 		destination, source = nl.CTA_IP_V6_DST, nl.CTA_IP_V6_SRC
 	}
 	f := flow{
-		client:  tupleEnd(original, source, nl.CTA_PROTO_SRC_PORT),
-		dialled: tupleEnd(original, destination, nl.CTA_PROTO_DST_PORT),
-		reached: tupleEnd(reply, source, nl.CTA_PROTO_SRC_PORT),
+		origSrc:  tupleEnd(original, source, nl.CTA_PROTO_SRC_PORT),
+		origDst:  tupleEnd(original, destination, nl.CTA_PROTO_DST_PORT),
+		replySrc: tupleEnd(reply, source, nl.CTA_PROTO_SRC_PORT),
 	}
-	return f, f.dialled.IsValid() && f.reached.IsValid()
+	return f, f.origDst.IsValid() && f.replySrc.IsValid()
 }
 
 func tupleEnd(tuple nfnetlink.Attrs, addrKind, portKind uint16) netip.AddrPort {

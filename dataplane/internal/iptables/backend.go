@@ -36,8 +36,8 @@ type Backend struct {
 	program  *xtables.Program
 	rules    *xtables.Ruleset
 	renderer renderer
-	dispatch forest
-	owners   map[string]state.Name // of Services' own chains, by name
+	dispatch dispatcher
+	owners   map[string]state.Name // the Service that each chain belongs to
 	// unwritten has the Services staged since the last successful Commit.
 	unwritten map[state.Name]*state.Service
 	committed bool
@@ -60,7 +60,7 @@ func New(ctx context.Context, settings backend.Settings, options Options) (*Back
 		owners:   map[string]state.Name{},
 		metrics:  newMetrics(settings.Metrics, program),
 	}
-	b.dispatch = newForest(b.rules)
+	b.dispatch = newDispatcher(b.rules)
 	return b, nil
 }
 
@@ -80,7 +80,7 @@ func (b *Backend) Stage(node backend.Node, changes []backend.Change) {
 		}
 	}
 	b.renderer.node = node
-	for chain, rules := range b.renderer.frame() {
+	for chain, rules := range b.renderer.fixedChains() {
 		b.rules.Set(chain, rules)
 	}
 	if b.unwritten == nil {
@@ -108,14 +108,14 @@ func (b *Backend) Commit(ctx context.Context) error {
 			b.metrics.partialFailures.Inc()
 		}
 		if refusal := backend.Bisect(b.suspects(pending), func(names []state.Name) error { return b.try(ctx, names) }); refusal != nil {
-			b.rules.Explained()
+			b.rules.SkipReadBack()
 			return refusal
 		}
 		return err
 	}
 	b.unwritten, b.committed = nil, true
 	b.metrics.observe(b.rules, pending)
-	// Only now is the guard in place that makes this safe.
+	// Setting route_localnet is safe only now that localnetGuard is in the kernel.
 	if b.renderer.onLoopback() {
 		b.renderer.localnetOpen = true
 		return routeLocalnet.Set(1)
@@ -124,7 +124,7 @@ func (b *Backend) Commit(ctx context.Context) error {
 }
 
 // suspects returns the staged Services that have a part in a write.
-func (b *Backend) suspects(pending []xtables.Flawed) []state.Name {
+func (b *Backend) suspects(pending []xtables.Drifted) []state.Name {
 	names := map[state.Name]bool{}
 	for _, difference := range b.attribute(pending) {
 		if b.unwritten[difference.Service] != nil {
@@ -134,7 +134,7 @@ func (b *Backend) suspects(pending []xtables.Flawed) []state.Name {
 	return slices.Sorted(maps.Keys(names))
 }
 
-// try offers the kernel some Services' rules, in chains that no packet enters.
+// try tests whether the kernel accepts some Services' rules, in chains that no packet enters.
 func (b *Backend) try(ctx context.Context, names []state.Name) error {
 	trial := b.renderer
 	trial.prefix = prefix + "T"
@@ -154,24 +154,24 @@ func (b *Backend) try(ctx context.Context, names []state.Name) error {
 
 // ReadBack implements backend.Backend.
 func (b *Backend) ReadBack(ctx context.Context, intent backend.Intent) ([]backend.Difference, error) {
-	flawed, err := b.rules.ReadBack(ctx, intent)
-	return b.attribute(flawed), err
+	drifted, err := b.rules.ReadBack(ctx, intent)
+	return b.attribute(drifted), err
 }
 
 // AuditPart implements backend.PartialAuditor.
 func (b *Backend) AuditPart(ctx context.Context) backend.AuditResult { return b.rules.AuditPart(ctx) }
 
-// attribute finds the Services that flaws affect.
-func (b *Backend) attribute(flawed []xtables.Flawed) (differences []backend.Difference) {
-	for _, f := range flawed {
+// attribute finds the Services that each drifted chain affects.
+func (b *Backend) attribute(drifted []xtables.Drifted) (differences []backend.Difference) {
+	for _, d := range drifted {
 		found := len(differences)
-		for rule, owner := range b.dispatch.nodes[f.Chain] {
-			if owner != "" && !strings.Contains("\n"+string(f.Held), "\n"+string(rule)) {
-				differences = append(differences, backend.Difference{Service: owner, Object: "its rule in " + f.String(), Drift: backend.Missing})
+		for rule, owner := range b.dispatch.nodes[d.Chain] {
+			if owner != "" && !strings.Contains("\n"+string(d.Held), "\n"+string(rule)) {
+				differences = append(differences, backend.Difference{Service: owner, Object: "its rule in " + d.String(), Drift: backend.Missing})
 			}
 		}
 		if len(differences) == found {
-			differences = append(differences, backend.Difference{Service: b.owners[f.Chain.Name], Object: f.String(), Drift: f.Drift})
+			differences = append(differences, backend.Difference{Service: b.owners[d.Chain.Name], Object: d.String(), Drift: d.Drift})
 		}
 	}
 	return differences

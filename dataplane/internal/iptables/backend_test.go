@@ -36,8 +36,8 @@ func subject(variant xtables.Variant) backendtest.Subject {
 		t.Helper()
 		backendtest.Command(t, programName(family, variant), strings.Fields(command)...)
 	}
-	damage := func(name string, flaw backend.Drift, shared bool, command func(victim *state.Service) string) backendtest.Damage {
-		return backendtest.Damage{Name: name, Drift: flaw, Shared: shared, Do: func(t testing.TB, family state.Family, victim *state.Service) {
+	damage := func(name string, drift backend.Drift, shared bool, command func(victim *state.Service) string) backendtest.Damage {
+		return backendtest.Damage{Name: name, Drift: drift, Shared: shared, Do: func(t testing.TB, family state.Family, victim *state.Service) {
 			run(t, family, command(victim))
 		}}
 	}
@@ -68,7 +68,7 @@ func subject(variant xtables.Variant) backendtest.Subject {
 			}),
 			damage("hook deleted", backend.Missing, true, func(*state.Service) string { return "-t nat -D POSTROUTING 1" }),
 			damage("hook doubled", backend.Altered, true, func(*state.Service) string { return "-A OUTPUT " + hooks[len(hooks)-1].Rule }),
-			damage("stray chain", backend.Orphan, true, func(*state.Service) string { return "-t nat -N " + prefix + "SVC-STRAY" }),
+			damage("orphan chain", backend.Orphan, true, func(*state.Service) string { return "-t nat -N " + prefix + "SVC-STRAY" }),
 		},
 		Rounds: 20,
 	}

@@ -64,16 +64,16 @@ func TestBetweenTransactionsAServiceIsTranslatedOrRefused(t *testing.T) {
 	})
 }
 
-// skimRound returns how a round ends, and in how many pieces.
-func skimRound(t *testing.T, b backend.Backend, between func()) (finding backend.AuditResult, pieces int) {
-	for finding = backend.Unfinished; finding == backend.Unfinished; pieces++ {
+// auditRound returns how a pass of partial audits ends, and after how many parts.
+func auditRound(t *testing.T, b backend.Backend, between func()) (result backend.AuditResult, parts int) {
+	for result = backend.Unfinished; result == backend.Unfinished; parts++ {
 		between()
-		finding = b.(backend.PartialAuditor).AuditPart(t.Context())
+		result = b.(backend.PartialAuditor).AuditPart(t.Context())
 	}
-	return finding, pieces
+	return result, parts
 }
 
-func TestSkimmingFindsEachDamageAndNoChangeOfOurOwn(t *testing.T) {
+func TestAPartialAuditFindsEachDamageAndNoChangeOfOurOwn(t *testing.T) {
 	s, node, victim := subject(xtables.NFT), backendtest.Node(state.IPv4), backendtest.Victim(state.IPv4)
 	services := backendtest.Uniform(state.IPv4, 250, 10)
 	backendtest.Inside(t, func() {
@@ -83,26 +83,26 @@ func TestSkimmingFindsEachDamageAndNoChangeOfOurOwn(t *testing.T) {
 				t.Fatal(err)
 			}
 		}
-		finding, pieces := skimRound(t, b, func() {
+		result, parts := auditRound(t, b, func() {
 			changed := backendtest.WithEndpoints(services[1], backendtest.SpareEndpoint(state.IPv4, len(services)))
 			b.Stage(node, []backend.Change{{Old: services[0]}, {Old: services[1], New: changed}})
 			services = services[2:]
 			commit()
 		})
-		if finding != backend.Clean || pieces < 3 {
-			t.Fatalf("under changes, the finding is %d after %d pieces", finding, pieces)
+		if result != backend.Clean || parts < 3 {
+			t.Fatalf("under changes, the result is %d after %d parts", result, parts)
 		}
 		for _, damage := range s.Damages {
 			damage.Do(t, state.IPv4, victim)
-			if finding, _ := skimRound(t, b, func() {}); finding != backend.NeedsResync {
+			if result, _ := auditRound(t, b, func() {}); result != backend.NeedsResync {
 				t.Errorf("%s: went unnoticed", damage.Name)
 			}
 			if _, err := b.ReadBack(t.Context(), backend.Repair); err != nil {
 				t.Fatal(err)
 			}
 			commit()
-			if finding, _ := skimRound(t, b, func() {}); finding != backend.Clean {
-				t.Errorf("%s: is still suspected once mended", damage.Name)
+			if result, _ := auditRound(t, b, func() {}); result != backend.Clean {
+				t.Errorf("%s: is still suspected once repaired", damage.Name)
 			}
 		}
 	})

@@ -14,8 +14,8 @@ const routeLocalnet host.Sysctl = "net/ipv4/conf/all/route_localnet"
 
 var localnetGuard = xtables.Rule("! -s 127.0.0.0/8 -d 127.0.0.0/8 -m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT -j DROP")
 
-// Prepare sets what this mode cannot set later without full privileges. Until
-// the agent has written its rules, only the kubelet's guard covers loopback.
+// Prepare sets route_localnet, which the agent cannot do later without full privileges.
+// Until the agent has written its rules, only the kubelet's rule protects loopback.
 func Prepare(options Options) error {
 	if options.LocalhostNodePorts {
 		return routeLocalnet.Set(1)
@@ -28,7 +28,7 @@ func localnetOpen() bool {
 	return err == nil && value != 0
 }
 
-// closeLocalnet turns routeLocalnet off if ours is the last guard.
+// closeLocalnet turns route_localnet off if only our rule protects loopback.
 func closeLocalnet(ctx context.Context, program *xtables.Program) error {
 	if !localnetOpen() {
 		return nil

@@ -42,7 +42,7 @@ func newMetrics(registerer prometheus.Registerer, program *xtables.Program) metr
 	}
 }
 
-func (m metrics) observe(rules *xtables.Ruleset, written []xtables.Flawed) {
+func (m metrics) observe(rules *xtables.Ruleset, written []xtables.Drifted) {
 	for _, table := range xtables.Tables {
 		count := 0
 		for _, chain := range written {

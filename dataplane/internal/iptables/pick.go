@@ -57,21 +57,21 @@ func (p *portRenderer) pick(name string, endpoints []netip.AddrPort) xtables.Rul
 func (p *portRenderer) draw(b *strings.Builder, endpoints []netip.AddrPort) {
 	protocol := "-p " + p.port.Protocol.String() + " "
 	for i, endpoint := range endpoints {
-		odds := chance(1, len(endpoints)-i)
+		match := chance(1, len(endpoints)-i)
 		if p.service.Affinity > 0 || p.node.Hairpins(p.port, endpoint) {
-			b.WriteString(odds + "-j " + p.endpointChain(endpoint) + "\n")
+			b.WriteString(match + "-j " + p.endpointChain(endpoint) + "\n")
 		} else {
-			b.WriteString(protocol + odds + "-j DNAT --to-destination " + endpoint.String() + "\n")
+			b.WriteString(protocol + match + "-j DNAT --to-destination " + endpoint.String() + "\n")
 		}
 	}
 }
 
-// chance returns the match, and a space, that some packets out of all pass.
+// chance returns a match that passes some out of all packets, followed by a space.
 func chance(some, all int) string {
 	if some == all {
 		return ""
 	}
-	// The kernel keeps a fraction of 2^31, and that is what reads back.
+	// The kernel stores a fraction of 2^31, so only such a value reads back unchanged.
 	probability := math.Round(float64(some)/float64(all)*(1<<31)) / (1 << 31)
 	return "-m statistic --mode random --probability " + strconv.FormatFloat(probability, 'f', 11, 64) + " "
 }

@@ -32,12 +32,12 @@ func (r *renderer) service(service *state.Service) rendering {
 	}
 	if service.HealthCheckPort != 0 {
 		socket := state.Socket{Addr: r.family.Unspecified(), Protocol: state.TCP, Port: service.HealthCheckPort}
-		out.enter(healthTree, socket, string(service.Name), "ACCEPT")
+		out.addEntry(healthTree, socket, string(service.Name), "ACCEPT")
 	}
 	return out
 }
 
-func (out *rendering) enter(tree xtables.Chain, socket state.Socket, label, target string) {
+func (out *rendering) addEntry(tree xtables.Chain, socket state.Socket, label, target string) {
 	var destination string
 	if !socket.Addr.IsUnspecified() {
 		destination = "-d " + xtables.Host(socket.Addr)
@@ -68,41 +68,41 @@ func (p *portRenderer) chain(kind, detail string, render func(name string) xtabl
 }
 
 func (p *portRenderer) frontend(f state.Frontend) {
-	translate, refuse, local := addressTree, noExternalTree, p.service.ExternalLocal
+	translate, reject, local := addressTree, noExternalTree, p.service.ExternalLocal
 	switch f.Kind {
 	case state.ClusterIP:
-		refuse, local = noClusterIPTree, p.service.InternalLocal
+		reject, local = noClusterIPTree, p.service.InternalLocal
 	case state.NodePort:
-		translate, refuse = nodePortTree, noNodePortTree
+		translate, reject = nodePortTree, noNodePortTree
 	case state.LoadBalancerIP, state.ExternalIP:
 	}
-	enter := func(tree xtables.Chain, target string) { p.out.enter(tree, f.Socket, p.label, target) }
+	addEntry := func(tree xtables.Chain, target string) { p.out.addEntry(tree, f.Socket, p.label, target) }
 
 	if len(p.port.Cluster) == 0 {
-		enter(refuse, map[state.Family]string{
+		addEntry(reject, map[state.Family]string{
 			state.IPv4: "REJECT --reject-with icmp-port-unreachable",
 			state.IPv6: "REJECT --reject-with icmp6-port-unreachable",
 		}[p.family])
 		return
 	}
-	nowhere := local && len(p.port.Local) == 0
-	if nowhere {
-		enter(refuse, "DROP")
+	noLocalEndpoints := local && len(p.port.Local) == 0
+	if noLocalEndpoints {
+		addEntry(reject, "DROP")
 	}
 	switch {
-	case f.Kind == state.ClusterIP && nowhere:
+	case f.Kind == state.ClusterIP && noLocalEndpoints:
 	case f.Kind == state.ClusterIP:
-		enter(translate, p.endpointsChain(local))
+		addEntry(translate, p.endpointsChain(local))
 	case f.Kind == state.LoadBalancerIP && p.service.Restricted:
-		enter(translate, p.chain("FW", "", p.admit))
-		enter(firewallTree, "DROP")
+		addEntry(translate, p.chain("FW", "", p.allowSources))
+		addEntry(firewallTree, "DROP")
 	default:
-		enter(translate, p.externalChain())
+		addEntry(translate, p.externalChain())
 	}
 }
 
-// admit passes on the sources that may reach a load-balancer IP.
-func (p *portRenderer) admit(string) (rules xtables.Rules) {
+// allowSources passes on only the sources that may reach a load-balancer IP.
+func (p *portRenderer) allowSources(string) (rules xtables.Rules) {
 	external := p.externalChain()
 	for _, source := range p.node.Admitted(p.service) {
 		rules += xtables.Rule("-s", source.String(), "-j", external)
@@ -145,7 +145,8 @@ func (p *portRenderer) endpointsChain(local bool) string {
 	})
 }
 
-// masqueradeClusterIP makes replies to sources that are no pods come back this way.
+// masqueradeClusterIP marks traffic that is not from pods for SNAT, so that its
+// replies come back through this node.
 func (p *portRenderer) masqueradeClusterIP() xtables.Rules {
 	destination := "-d " + xtables.Host(p.service.ClusterIP)
 	switch pods := p.node.Pods; {
@@ -155,6 +156,6 @@ func (p *portRenderer) masqueradeClusterIP() xtables.Rules {
 		source, arrival := xtables.FromPod(pods, true)
 		return xtables.Rule(source, destination, arrival, p.mark.Set())
 	}
-	// A node that holds the ClusterIP, as it does beside a kube-proxy in IPVS mode, dials it from that same address.
+	// Beside a kube-proxy in IPVS mode the node holds the ClusterIP, and uses it as its source address.
 	return xtables.Rule("-s", xtables.Host(p.service.ClusterIP), destination, p.mark.Set())
 }

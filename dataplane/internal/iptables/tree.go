@@ -57,62 +57,65 @@ func (e entry) leaf() string { return e.path()[1].chain }
 func (e entry) links() (chains [3]xtables.Chain, rules [3]xtables.Rules) {
 	chains[0], rules[2] = e.tree, e.rule
 	for i, b := range e.path() {
-		rules[i], chains[i+1] = xtables.Rule(b.match, "-g", b.chain), xtables.Chain{Table: e.tree.Table, Name: b.chain}
+		rules[i] = xtables.Rule(b.match, "-g", b.chain)
+		chains[i+1] = xtables.Chain{Table: e.tree.Table, Name: b.chain}
 	}
 	return chains, rules
 }
 
-// forest keeps the trees' chains in a Ruleset. Below the roots, a chain exists
+// dispatcher keeps the trees' chains in a Ruleset. Below the roots, a chain exists
 // only while it has rules.
-type forest struct {
+type dispatcher struct {
 	rules *xtables.Ruleset
 	// nodes has each chain's rules, and for those in a leaf the Service.
 	nodes   map[xtables.Chain]map[xtables.Rules]state.Name
 	changed map[xtables.Chain]bool
 }
 
-func newForest(rules *xtables.Ruleset) forest {
+func newDispatcher(rules *xtables.Ruleset) dispatcher {
 	for _, root := range trees {
 		rules.Set(root, "")
 	}
-	return forest{rules: rules, nodes: map[xtables.Chain]map[xtables.Rules]state.Name{}, changed: map[xtables.Chain]bool{}}
+	return dispatcher{rules: rules, nodes: map[xtables.Chain]map[xtables.Rules]state.Name{}, changed: map[xtables.Chain]bool{}}
 }
 
-func (f *forest) add(e entry, owner state.Name) {
+func (d *dispatcher) add(e entry, owner state.Name) {
 	chains, rules := e.links()
 	for i, chain := range slices.Backward(chains[:]) {
-		f.changed[chain] = true
-		if node := f.nodes[chain]; node != nil {
+		d.changed[chain] = true
+		if node := d.nodes[chain]; node != nil {
 			node[rules[i]] = owner
 			return
 		}
-		f.nodes[chain], owner = map[xtables.Rules]state.Name{rules[i]: owner}, ""
+		d.nodes[chain] = map[xtables.Rules]state.Name{rules[i]: owner}
+		owner = "" // the rules above a leaf belong to no Service
 	}
 }
 
-func (f *forest) remove(e entry) {
+func (d *dispatcher) remove(e entry) {
 	chains, rules := e.links()
 	for i, chain := range slices.Backward(chains[:]) {
-		f.changed[chain] = true
-		if delete(f.nodes[chain], rules[i]); len(f.nodes[chain]) > 0 {
+		d.changed[chain] = true
+		delete(d.nodes[chain], rules[i])
+		if len(d.nodes[chain]) > 0 {
 			return
 		}
-		delete(f.nodes, chain)
+		delete(d.nodes, chain)
 	}
 }
 
 // render hands the chains that have changed to the Ruleset.
-func (f *forest) render() {
-	for chain := range f.changed {
-		if f.nodes[chain] == nil && !slices.Contains(trees, chain) {
-			f.rules.Delete(chain)
+func (d *dispatcher) render() {
+	for chain := range d.changed {
+		if d.nodes[chain] == nil && !slices.Contains(trees, chain) {
+			d.rules.Delete(chain)
 			continue
 		}
 		var text strings.Builder
-		for _, rule := range slices.Sorted(maps.Keys(f.nodes[chain])) {
+		for _, rule := range slices.Sorted(maps.Keys(d.nodes[chain])) {
 			text.WriteString(string(rule))
 		}
-		f.rules.Set(chain, xtables.Rules(text.String()))
+		d.rules.Set(chain, xtables.Rules(text.String()))
 	}
-	f.changed = map[xtables.Chain]bool{}
+	d.changed = map[xtables.Chain]bool{}
 }

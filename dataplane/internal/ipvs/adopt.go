@@ -14,8 +14,8 @@ import (
 // Otherwise it is another program's, and the Service is refused.
 func (b *Backend) adopt(refusal backend.Refusal) error {
 	occupied := set[state.Socket]{}
-	for socket := range b.plan.dirty {
-		if b.plan.servers[socket] == nil || b.mine.has(socket) {
+	for socket := range b.model.dirty {
+		if b.model.servers[socket] == nil || b.owned.has(socket) {
 			continue
 		}
 		if exists, err := b.kernel.table.has(socket); err != nil {
@@ -23,25 +23,25 @@ func (b *Backend) adopt(refusal backend.Refusal) error {
 		} else if exists {
 			occupied.add(socket)
 		} else {
-			b.mine.add(socket)
+			b.owned.add(socket)
 		}
 	}
 	if len(occupied) == 0 {
 		return nil
 	}
-	kubeProxy, err := b.kernel.kubeProxyRecord()
+	kubeProxy, err := b.kernel.kubeProxyInventory()
 	if err != nil {
 		return err
 	}
 	adopted := 0
 	for socket := range occupied {
-		s := b.plan.servers[socket]
+		s := b.model.servers[socket]
 		// Only a Service proxy serves a ClusterIP, and it will have made the port's
-		// other servers too. This finds ours if their record was lost while we were down.
+		// other servers too. This finds ours if the ipsets were lost while the agent was down.
 		clusterSocket, _ := s.clusterSocket()
 		inherited := occupied.has(clusterSocket) && !covers(b.options.ExcludeCIDRs, socket.Addr)
-		if inherited || kubeProxy.hasServer(socket, b.plan.elsewhere) {
-			b.mine.add(socket)
+		if inherited || kubeProxy.hasServer(socket, b.model.otherAddrs) {
+			b.owned.add(socket)
 			adopted++
 		} else {
 			refusal[s.service.Name] = fmt.Errorf("another program has a virtual server on %s: delete it, or move the Service", socket)

@@ -4,12 +4,12 @@
 // kube-ipvs0 so that packets for it reach IPVS. A few iptables rules do the
 // rest by looking packets up in ipsets: SNAT, source ranges and filtering.
 //
-// Virtual servers and addresses bear no owner's mark, so two of the ipsets
-// record which are ours. An object is recorded before it is made and forgotten
-// after it is gone. The package deletes nothing else, except what a stopped
-// kube-proxy's own ipsets record.
+// The kernel does not say who owns a virtual server or an address, so two of the
+// ipsets list ours. An object enters its ipset before it is made, and leaves it
+// after it is deleted. The package deletes nothing else, except what the ipsets
+// of a stopped kube-proxy list.
 //
-// plan.go, server.go and rules.go are pure: they say what should exist.
+// model.go, server.go and rules.go are pure: they say what should exist.
 // commit.go and readback.go compare that with the kernel and write to it.
 package ipvs
 
@@ -53,20 +53,18 @@ type Backend struct {
 	kernel   *kernel
 	watch    *addressWatch
 	rules    *xtables.Ruleset
-	plan     *plan
+	model    *model
 
-	// mine are the virtual servers that we may change and delete. It outlasts a
-	// flush of the ipset that records them.
-	mine set[state.Socket]
-	// draining are the virtual servers with destinations that wait for their
-	// connections to end, and swept is when those were last looked at.
-	draining set[state.Socket]
-	swept    time.Time
-	// founded says that the link and the ipsets exist, and committed that a
-	// Commit has succeeded.
-	founded, committed bool
-	// doubt says that the kernel must be read before it is next written.
-	doubt bool
+	// owned are the virtual servers that we may change and delete. They stay ours
+	// even if the ipset that lists them is flushed.
+	owned set[state.Socket]
+	// draining are the virtual servers with destinations whose connections have yet to end.
+	draining       set[state.Socket]
+	lastDrainCheck time.Time
+
+	initialised   bool // the link and the ipsets exist
+	committed     bool // a Commit has succeeded
+	needsReadBack bool // the kernel must be read before it is next written
 }
 
 var _ backend.Backend = (*Backend)(nil)
@@ -85,9 +83,9 @@ func New(ctx context.Context, settings backend.Settings, options Options) (*Back
 	b := &Backend{
 		settings: settings, options: options, kernel: k, watch: watch,
 		rules: xtables.NewRuleset(program, chainPrefix, hooks, settings.Metrics),
-		plan:  newPlan(),
-		mine:  set[state.Socket]{}, draining: set[state.Socket]{},
-		doubt: true,
+		model: newModel(),
+		owned: set[state.Socket]{}, draining: set[state.Socket]{},
+		needsReadBack: true,
 	}
 	b.stageRules()
 	return b, nil
@@ -95,13 +93,13 @@ func New(ctx context.Context, settings backend.Settings, options Options) (*Back
 
 // Stage implements backend.Backend.
 func (b *Backend) Stage(node backend.Node, changes []backend.Change) {
-	if rulesChanged := b.plan.stage(node, changes); rulesChanged {
+	if rulesChanged := b.model.stage(node, changes); rulesChanged {
 		b.stageRules()
 	}
 }
 
 func (b *Backend) stageRules() {
-	for chain, rules := range render(b.settings, b.plan.node.Pods, b.plan.detours) {
+	for chain, rules := range render(b.settings, b.model.node.Pods, b.model.detours) {
 		b.rules.Set(chain, rules)
 	}
 }

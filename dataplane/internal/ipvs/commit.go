@@ -19,22 +19,22 @@ import (
 var ErrKubeProxyRunning = errors.New("kube-proxy is running on this node and would undo any change to IPVS: " +
 	"Switchyard takes over once it has stopped")
 
-// A sweep deletes the destinations that have drained. It waits for a Commit with
-// no server to write, unless a stream of changes has put it off for too long.
+// Drained destinations are looked for in a Commit that has no server to write, so
+// that no change waits for it. After the longer gap, any Commit looks for them.
 const (
-	shortestSweepGap = 2 * time.Second
-	longestSweepGap  = time.Minute
+	minDrainCheckGap = 2 * time.Second
+	maxDrainCheckGap = time.Minute
 )
 
 // Commit implements backend.Backend.
 func (b *Backend) Commit(ctx context.Context) error {
 	if b.kubeProxyRuns() {
-		b.doubt = true
+		b.needsReadBack = true
 		return ErrKubeProxyRunning
 	}
 	refusal := backend.Refusal{}
 	if err := b.commit(ctx, refusal); err != nil {
-		b.doubt = true
+		b.needsReadBack = true
 		return err
 	}
 	if len(refusal) > 0 {
@@ -44,17 +44,17 @@ func (b *Backend) Commit(ctx context.Context) error {
 	return nil
 }
 
-// commit builds from the inside out and takes down from the outside in. So no
-// packet reaches a server before its rules and destinations are there, and a
-// crash at any point leaves nothing that the ipsets do not record.
+// commit adds ipset entries, then rules, servers and addresses, and deletes in the
+// reverse order. So no packet reaches a server before its rules and destinations
+// exist, and a crash at any point leaves nothing that the ipsets do not list.
 func (b *Backend) commit(ctx context.Context, refusal backend.Refusal) error {
-	if err := b.catchUp(ctx); err != nil {
+	if err := b.refresh(ctx); err != nil {
 		return err
 	}
 	if err := b.adopt(refusal); err != nil || len(refusal) > 0 {
 		return err
 	}
-	if err := b.found(); err != nil {
+	if err := b.initialise(); err != nil {
 		return err
 	}
 	for r := range serving {
@@ -79,7 +79,7 @@ func (b *Backend) commit(ctx context.Context, refusal backend.Refusal) error {
 		if err := b.kernel.table.delete(socket); err != nil {
 			return err
 		}
-		delete(b.mine, socket)
+		delete(b.owned, socket)
 		delete(b.draining, socket)
 	}
 	for r := roleCount; r > 0; r-- {
@@ -90,20 +90,20 @@ func (b *Backend) commit(ctx context.Context, refusal backend.Refusal) error {
 	return nil
 }
 
-// catchUp learns what has happened to the kernel behind our back.
-func (b *Backend) catchUp(ctx context.Context) (err error) {
-	if !b.doubt && b.watch.changed(b.kernel.link.index) {
+// refresh reads the node's addresses if they have changed, and everything if it must.
+func (b *Backend) refresh(ctx context.Context) (err error) {
+	if !b.needsReadBack && b.watch.changed(b.kernel.link.index) {
 		_, err = b.readAddresses()
 	}
-	if err == nil && b.doubt {
+	if err == nil && b.needsReadBack {
 		_, err = b.ReadBack(ctx, backend.Repair)
 	}
 	return err
 }
 
-// found makes the ipsets and the link.
-func (b *Backend) found() error {
-	if b.founded {
+// initialise makes the ipsets and the link.
+func (b *Backend) initialise() error {
+	if b.initialised {
 		return nil
 	}
 	for r := range roleCount {
@@ -112,15 +112,15 @@ func (b *Backend) found() error {
 		}
 	}
 	err := b.kernel.link.claim()
-	b.founded = err == nil
+	b.initialised = err == nil
 	return err
 }
 
-// editSet writes the entries of one ipset that have a flaw.
-func (b *Backend) editSet(r role, flaw backend.Drift, write func(ipset.Set, []ipset.Entry) error) error {
+// editSet passes to write the pending entries of one ipset that have the given drift.
+func (b *Backend) editSet(r role, drift backend.Drift, write func(ipset.Set, []ipset.Entry) error) error {
 	var entries []ipset.Entry
-	for _, edit := range b.plan.sets[r].Pending() {
-		if edit.Drift() == flaw {
+	for _, edit := range b.model.sets[r].Pending() {
+		if edit.Drift() == drift {
 			entries = append(entries, edit.Key)
 		}
 	}
@@ -131,27 +131,26 @@ func (b *Backend) editSet(r role, flaw backend.Drift, write func(ipset.Set, []ip
 		return err
 	}
 	for _, entry := range entries {
-		b.plan.sets[r].Settle(entry)
+		b.model.sets[r].Settle(entry)
 	}
 	return nil
 }
 
-// writeServers puts the wanted virtual servers right, and returns ours that are
-// no longer wanted.
+// writeServers writes the dirty virtual servers, and returns ours that are no longer wanted.
 func (b *Backend) writeServers(ctx context.Context, refusal backend.Refusal) (gone []state.Socket, _ error) {
-	dirty := b.plan.dirty
-	if gap := time.Since(b.swept); gap > longestSweepGap || gap > shortestSweepGap && len(dirty) == 0 {
+	dirty := b.model.dirty
+	if gap := time.Since(b.lastDrainCheck); gap > maxDrainCheckGap || gap > minDrainCheckGap && len(dirty) == 0 {
 		maps.Copy(dirty, b.draining)
-		b.swept = time.Now()
+		b.lastDrainCheck = time.Now()
 	}
 	refused := set[state.Socket]{}
 	for socket := range dirty {
 		if err := ctx.Err(); err != nil {
 			return nil, err
 		}
-		s := b.plan.servers[socket]
+		s := b.model.servers[socket]
 		if s == nil {
-			if b.mine.has(socket) {
+			if b.owned.has(socket) {
 				gone = append(gone, socket)
 			}
 		} else if err := b.writeServer(socket, s); invalid(err) {
@@ -161,7 +160,7 @@ func (b *Backend) writeServers(ctx context.Context, refusal backend.Refusal) (go
 			return nil, err
 		}
 	}
-	b.plan.dirty = refused
+	b.model.dirty = refused
 	return gone, nil
 }
 
@@ -172,8 +171,8 @@ func invalid(err error) bool {
 	return slices.Contains([]unix.Errno{unix.EINVAL, unix.ERANGE, unix.EADDRNOTAVAIL, unix.EAFNOSUPPORT}, errno)
 }
 
-func (b *Backend) tuning(s *server) tuning {
-	return tune(b.settings.Family, b.options.scheduler(), s.service.Affinity)
+func (b *Backend) configOf(s *server) serverConfig {
+	return newServerConfig(b.settings.Family, b.options.scheduler(), s.service.Affinity)
 }
 
 // writeServer reads one virtual server and writes what differs. Draining has to
@@ -181,13 +180,13 @@ func (b *Backend) tuning(s *server) tuning {
 func (b *Backend) writeServer(socket state.Socket, s *server) error {
 	table := b.kernel.table
 	var held []destination
-	tuned, exists, err := table.get(socket)
-	switch want := b.tuning(s); {
+	config, exists, err := table.get(socket)
+	switch want := b.configOf(s); {
 	case err != nil:
 	case !exists:
 		err = table.create(socket, want)
-	case tuned != want:
-		err = table.retune(socket, want)
+	case config != want:
+		err = table.update(socket, want)
 	}
 	if err == nil && exists {
 		held, err = table.destinations(socket)
@@ -195,48 +194,48 @@ func (b *Backend) writeServer(socket state.Socket, s *server) error {
 	if err != nil {
 		return err
 	}
-	d := compare(socket.Protocol, held, s.targets())
+	d := diffDestinations(socket.Protocol, held, s.targets())
 	for _, target := range d.missing {
-		if err := table.add(socket, target); err != nil {
+		if err := table.addDestination(socket, target); err != nil {
 			return err
 		}
 	}
 	for _, target := range d.altered {
-		if err := table.weigh(socket, target, 1); err != nil {
+		if err := table.setWeight(socket, target, 1); err != nil {
 			return err
 		}
 	}
-	return b.retire(socket, s, d)
+	return b.drain(socket, s, d)
 }
 
-// retire stops new connections to unwanted destinations, and deletes those that
+// drain stops new connections to unwanted destinations, and deletes those that
 // have none left to finish.
-func (b *Backend) retire(socket state.Socket, s *server, d difference) error {
+func (b *Backend) drain(socket state.Socket, s *server, d destinationDiff) error {
 	table := b.kernel.table
-	for _, stray := range d.stray {
+	for _, orphan := range d.orphans {
 		var err error
 		if socket.Protocol == state.TCP {
-			err = table.weigh(socket, stray.target, 0)
+			err = table.setWeight(socket, orphan.target, 0)
 		} else {
-			err = table.drop(socket, stray.target)
+			err = table.deleteDestination(socket, orphan.target)
 		}
 		if err != nil {
 			return err
 		}
 	}
-	if socket.Protocol == state.TCP && len(d.stray) > 0 {
-		// Only a count taken at zero weight cannot miss a new connection.
+	if socket.Protocol == state.TCP && len(d.orphans) > 0 {
+		// Count connections again, since one may have begun before the weight became zero.
 		held, err := table.destinations(socket)
 		if err != nil {
 			return err
 		}
-		d = compare(socket.Protocol, held, s.targets())
+		d = diffDestinations(socket.Protocol, held, s.targets())
 	}
 	delete(b.draining, socket)
 	for _, draining := range d.draining {
 		if draining.connections > 0 {
 			b.draining.add(socket)
-		} else if err := table.drop(socket, draining.target); err != nil {
+		} else if err := table.deleteDestination(socket, draining.target); err != nil {
 			return err
 		}
 	}
@@ -245,20 +244,21 @@ func (b *Backend) retire(socket state.Socket, s *server, d difference) error {
 
 func (b *Backend) writeAddresses(ctx context.Context, refusal backend.Refusal) error {
 	var latest netip.Addr
-	for _, edit := range b.plan.bound.Pending() {
+	for _, edit := range b.model.bound.Pending() {
 		addr, write := edit.Key, b.kernel.link.unbind
 		if edit.Want.Exists {
 			write = b.kernel.link.bind
 		}
-		if err := errors.Join(ctx.Err(), write(addr)); edit.Want.Exists && invalid(err) {
-			for _, name := range b.plan.usersOf(member{ownAddresses, addrEntry(addr)}) {
+		err := errors.Join(ctx.Err(), write(addr))
+		if edit.Want.Exists && invalid(err) {
+			for _, name := range b.model.usersOf(member{ownAddresses, addrEntry(addr)}) {
 				refusal[name] = err
 			}
 			continue
 		} else if err != nil {
 			return err
 		}
-		b.plan.bound.Settle(addr)
+		b.model.bound.Settle(addr)
 		if edit.Want.Exists {
 			latest = addr
 		}

@@ -38,7 +38,7 @@ func TestContract(t *testing.T) { backendtest.Run(t, subject(Options{})) }
 
 // The contract's way with a damage takes seconds under emulation, so it gets
 // only one, and the rest are done in turn to a single Service.
-func TestMendsEachKindOfDamage(t *testing.T) {
+func TestRepairsEachKindOfDamage(t *testing.T) {
 	inBothFamilies(t, func(t *testing.T, k *kernel) {
 		victim := backendtest.Victim(k.family)
 		b, _ := subject(Options{}).Start(t, backendtest.Node(k.family), []*state.Service{victim})
@@ -51,7 +51,7 @@ func TestMendsEachKindOfDamage(t *testing.T) {
 				t.Errorf("%s was reported as %#v", damage.Name, found)
 			}
 			must(t, b.Commit(t.Context()))
-			expectDump(t, k.family, before, "after mending "+damage.Name)
+			expectDump(t, k.family, before, "after repairing "+damage.Name)
 		}
 	})
 }
@@ -72,21 +72,31 @@ func iptables(family state.Family) string {
 	return [...]string{"iptables-", "ip6tables-"}[family] + string(variant)
 }
 
+// listSockets lists all virtual servers, whoever owns them.
+func listSockets(k *kernel) (sockets []state.Socket, _ error) {
+	services, err := k.table.handle.GetServices()
+	for _, s := range services {
+		addr, _ := netip.AddrFromSlice(s.Address)
+		sockets = append(sockets, state.Socket{Addr: addr, Protocol: state.Protocol(s.Protocol), Port: s.Port})
+	}
+	return sockets, err
+}
+
 func dump(t testing.TB, family state.Family) string {
 	t.Helper()
 	k := byHand(t, family)
 	var lines []string
 	note := func(parts ...any) { lines = append(lines, fmt.Sprintln(parts...)) }
-	sockets, err := k.table.sockets()
+	sockets, err := listSockets(k)
 	must(t, err)
 	for _, socket := range sockets {
-		tuned, _, err := k.table.get(socket)
+		config, _, err := k.table.get(socket)
 		must(t, err)
-		note("server", socket, tuned)
+		note("server", socket, config)
 		destinations, err := k.table.destinations(socket)
 		must(t, err)
 		for _, d := range destinations {
-			note("destination", socket, d.target, d.weight, d.odd)
+			note("destination", socket, d.target, d.weight, d.misconfigured)
 		}
 	}
 	names, err := k.sets.Names()
@@ -99,10 +109,10 @@ func dump(t testing.TB, family state.Family) string {
 			note("entry", name, entry)
 		}
 	}
-	here, _, err := k.link.addresses()
+	linkAddrs, _, err := k.link.addresses()
 	must(t, err)
 	note("link", k.link.index)
-	for addr := range here {
+	for addr := range linkAddrs {
 		note("address", addr)
 	}
 	for line := range strings.Lines(backendtest.Command(t, iptables(family)+"-save")) {
@@ -121,8 +131,8 @@ func foreignSocket(family state.Family) state.Socket {
 
 func addServer(t testing.TB, k *kernel, socket state.Socket) {
 	t.Helper()
-	must(t, k.table.create(socket, tune(k.family, "rr", 0)))
-	must(t, k.table.add(socket, backendtest.SpareEndpoint(k.family, 99)))
+	must(t, k.table.create(socket, newServerConfig(k.family, "rr", 0)))
+	must(t, k.table.addDestination(socket, backendtest.SpareEndpoint(k.family, 99)))
 }
 
 func addForeign(t testing.TB, family state.Family) {
@@ -146,8 +156,8 @@ func flush(t testing.TB, family state.Family) {
 	}
 }
 
-func damage(name string, flaw backend.Drift, do func(*kernel, state.Socket, netip.AddrPort) error) backendtest.Damage {
-	return backendtest.Damage{Name: name, Drift: flaw, Do: func(t testing.TB, family state.Family, victim *state.Service) {
+func damage(name string, drift backend.Drift, do func(*kernel, state.Socket, netip.AddrPort) error) backendtest.Damage {
+	return backendtest.Damage{Name: name, Drift: drift, Do: func(t testing.TB, family state.Family, victim *state.Service) {
 		must(t, do(byHand(t, family), victim.Ports[0].Frontends[0].Socket, victim.Ports[0].Cluster[0]))
 	}}
 }
@@ -157,13 +167,13 @@ var damages = []backendtest.Damage{
 		return k.table.delete(socket)
 	}),
 	damage("a changed scheduler", backend.Altered, func(k *kernel, socket state.Socket, _ netip.AddrPort) error {
-		return k.table.retune(socket, tune(k.family, "lc", 0))
+		return k.table.update(socket, newServerConfig(k.family, "lc", 0))
 	}),
 	damage("a changed weight", backend.Altered, func(k *kernel, socket state.Socket, target netip.AddrPort) error {
-		return k.table.weigh(socket, target, 0)
+		return k.table.setWeight(socket, target, 0)
 	}),
 	damage("an added destination", backend.Orphan, func(k *kernel, socket state.Socket, _ netip.AddrPort) error {
-		return k.table.add(socket, backendtest.SpareEndpoint(k.family, 7))
+		return k.table.addDestination(socket, backendtest.SpareEndpoint(k.family, 7))
 	}),
 	damage("an unbound address", backend.Missing, func(k *kernel, socket state.Socket, _ netip.AddrPort) error {
 		return k.link.unbind(socket.Addr)

@@ -8,12 +8,12 @@ import (
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
-// loadedMark is a file that exists while the kernel has IPVS. Looking at it,
+// procFile exists while the kernel has IPVS. Looking at it,
 // unlike asking through netlink, loads no module.
-var loadedMark = "/proc/thread-self/net/ip_vs"
+var procFile = "/proc/thread-self/net/ip_vs"
 
 func loaded() bool {
-	_, err := os.Stat(loadedMark)
+	_, err := os.Stat(procFile)
 	return err == nil
 }
 

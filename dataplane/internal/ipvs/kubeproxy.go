@@ -63,63 +63,63 @@ func (b *Backend) kubeProxyRuns() bool {
 	return found
 }
 
-// kubeProxyRecord is what kube-proxy's ipsets say that it made.
-type kubeProxyRecord struct {
-	sets []string // those that exist
+// kubeProxyInventory is what kube-proxy has made, according to its ipsets.
+type kubeProxyInventory struct {
+	sets []string // the names of its ipsets that exist
 	// servers has NodePorts without an address.
 	servers set[state.Socket]
 	addrs   set[netip.Addr]
 }
 
-func (k *kernel) kubeProxyRecord() (kubeProxyRecord, error) {
-	record := kubeProxyRecord{servers: set[state.Socket]{}, addrs: set[netip.Addr]{}}
+func (k *kernel) kubeProxyInventory() (kubeProxyInventory, error) {
+	inventory := kubeProxyInventory{servers: set[state.Socket]{}, addrs: set[netip.Addr]{}}
 	names, err := k.sets.Names()
 	if err != nil {
-		return record, err
+		return inventory, err
 	}
 	for _, suffix := range kubeProxySets {
 		name := kubeProxySetName(k.family, suffix)
 		if !slices.Contains(names, name) {
 			continue
 		}
-		record.sets = append(record.sets, name)
+		inventory.sets = append(inventory.sets, name)
 		entries, err := k.entries(name)
 		if err != nil {
-			return record, err
+			return inventory, err
 		}
 		for entry := range entries {
 			switch suffix {
 			case "CLUSTER-IP", "EXTERNAL-IP", "EXTERNAL-IP-LOCAL", "LOAD-BALANCER":
-				record.servers.add(entry.Socket)
-				record.addrs.add(entry.Addr)
+				inventory.servers.add(entry.Socket)
+				inventory.addrs.add(entry.Addr)
 			case "IPVS-IPS":
-				record.addrs.add(entry.Addr)
+				inventory.addrs.add(entry.Addr)
 			case "NODE-PORT-SCTP-HASH":
-				record.servers.add(entry.Socket)
+				inventory.servers.add(entry.Socket)
 			case "NODE-PORT-TCP":
-				record.servers.add(state.Socket{Protocol: state.TCP, Port: entry.Port})
+				inventory.servers.add(state.Socket{Protocol: state.TCP, Port: entry.Port})
 			case "NODE-PORT-UDP":
-				record.servers.add(state.Socket{Protocol: state.UDP, Port: entry.Port})
+				inventory.servers.add(state.Socket{Protocol: state.UDP, Port: entry.Port})
 			}
 		}
 	}
-	return record, nil
+	return inventory, nil
 }
 
-func (r kubeProxyRecord) hasServer(socket state.Socket, nodeAddrs set[netip.Addr]) bool {
+func (r kubeProxyInventory) hasServer(socket state.Socket, nodeAddrs set[netip.Addr]) bool {
 	return r.servers.has(socket) ||
 		nodeAddrs.has(socket.Addr) && r.servers.has(state.Socket{Protocol: socket.Protocol, Port: socket.Port})
 }
 
-// sockets returns all for which hasServer holds.
-func (r kubeProxyRecord) sockets(nodeAddrs set[netip.Addr]) (sockets []state.Socket) {
+// sockets returns every socket for which hasServer is true.
+func (r kubeProxyInventory) sockets(nodeAddrs set[netip.Addr]) (sockets []state.Socket) {
 	for socket := range r.servers {
 		if socket.Addr.IsValid() {
 			sockets = append(sockets, socket)
 			continue
 		}
-		for socket.Addr = range nodeAddrs {
-			sockets = append(sockets, socket)
+		for addr := range nodeAddrs {
+			sockets = append(sockets, state.Socket{Addr: addr, Protocol: socket.Protocol, Port: socket.Port})
 		}
 	}
 	return sockets
@@ -133,24 +133,24 @@ func (r kubeProxyRecord) sockets(nodeAddrs set[netip.Addr]) (sockets []state.Soc
 // not be called during a Commit in the same family.
 func RemoveKubeProxy(ctx context.Context, family state.Family, exclude []netip.Prefix) error {
 	return withLoadedKernel(family, func(k *kernel) error {
-		kubeProxy, err := k.kubeProxyRecord()
+		kubeProxy, err := k.kubeProxyInventory()
 		if err != nil || len(kubeProxy.sets) == 0 {
 			return err
 		}
-		ourServers, ourAddrs, err := k.ourRecord()
+		ourServers, ourAddrs, err := k.ourInventory()
 		if err != nil {
 			return err
 		}
-		here, elsewhere, err := k.link.addresses()
+		linkAddrs, otherAddrs, err := k.link.addresses()
 		if err != nil {
 			return err
 		}
 		// A listing would skip servers while the other family's are being deleted.
-		sockets := slices.DeleteFunc(kubeProxy.sockets(elsewhere), func(socket state.Socket) bool {
+		sockets := slices.DeleteFunc(kubeProxy.sockets(otherAddrs), func(socket state.Socket) bool {
 			return ourServers.has(socket) || covers(exclude, socket.Addr)
 		})
-		doomed := func(addr netip.Addr) bool { return kubeProxy.addrs.has(addr) && !ourAddrs.has(addr) }
-		if err := k.takeDown(ctx, sockets, here, doomed); err != nil {
+		unwanted := func(addr netip.Addr) bool { return kubeProxy.addrs.has(addr) && !ourAddrs.has(addr) }
+		if err := k.unbindAndDelete(ctx, sockets, linkAddrs, unwanted); err != nil {
 			return err
 		}
 		if err := k.destroy(ctx, kubeProxy.sets); err != nil {

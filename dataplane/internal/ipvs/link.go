@@ -77,14 +77,14 @@ func (l *link) claim() error {
 }
 
 // addresses returns the family's addresses on the link, and those on all others.
-func (l *link) addresses() (here, elsewhere set[netip.Addr], err error) {
+func (l *link) addresses() (linkAddrs, otherAddrs set[netip.Addr], err error) {
 	if err := l.find(); err != nil {
 		return nil, nil, err
 	}
 	return l.list(addressFamily(l.family))
 }
 
-func (l *link) list(family int) (here, elsewhere set[netip.Addr], err error) {
+func (l *link) list(family int) (linkAddrs, otherAddrs set[netip.Addr], err error) {
 	const attempts = 10
 	var all []netlink.Addr
 	for range attempts {
@@ -95,18 +95,19 @@ func (l *link) list(family int) (here, elsewhere set[netip.Addr], err error) {
 	if err != nil {
 		return nil, nil, fmt.Errorf("listing the node's addresses: %w", err)
 	}
-	here, elsewhere = set[netip.Addr]{}, set[netip.Addr]{}
+	linkAddrs, otherAddrs = set[netip.Addr]{}, set[netip.Addr]{}
 	for _, a := range all {
 		addr, _ := netip.AddrFromSlice(a.IP)
-		switch addr = addr.Unmap(); {
+		addr = addr.Unmap()
+		switch {
 		case !bindable(addr):
 		case a.LinkIndex == l.index:
-			here.add(addr)
+			linkAddrs.add(addr)
 		default:
-			elsewhere.add(addr)
+			otherAddrs.add(addr)
 		}
 	}
-	return here, elsewhere, nil
+	return linkAddrs, otherAddrs, nil
 }
 
 func hostAddr(addr netip.Addr) *netlink.Addr {
@@ -129,8 +130,8 @@ func (l *link) unbind(addr netip.Addr) error {
 	return nil
 }
 
-// local reports whether packets for an address are delivered to this node.
-// Having no route at all is an error to the kernel, and a plain no here.
+// local reports whether packets for an address are delivered to this node. The
+// kernel answers with an error if it has no route at all, which here means no.
 func (l *link) local(addr netip.Addr) bool {
 	routes, err := l.handle.RouteGet(addr.AsSlice())
 	return err == nil && len(routes) > 0 && routes[0].Type == unix.RTN_LOCAL
@@ -147,8 +148,8 @@ func (l *link) awaitLocal(ctx context.Context, addr netip.Addr) error {
 
 // deleteIfEmpty removes the link unless it has an address of either family.
 func (l *link) deleteIfEmpty() error {
-	here, _, err := l.list(netlink.FAMILY_ALL)
-	if err != nil || l.index == 0 || len(here) > 0 {
+	linkAddrs, _, err := l.list(netlink.FAMILY_ALL)
+	if err != nil || l.index == 0 || len(linkAddrs) > 0 {
 		return err
 	}
 	if err := l.handle.LinkDel(l.device()); err != nil && !errors.Is(err, unix.ENODEV) {

@@ -43,8 +43,8 @@ func expectServer(t *testing.T, k *kernel, socket state.Socket, want bool) {
 
 func expectBound(t *testing.T, k *kernel, addr netip.Addr, want bool) {
 	t.Helper()
-	if here, _, err := k.link.addresses(); here.has(addr) != want || err != nil {
-		t.Errorf("%s is bound: %v, %v; want %v", addr, here.has(addr), err, want)
+	if linkAddrs, _, err := k.link.addresses(); linkAddrs.has(addr) != want || err != nil {
+		t.Errorf("%s is bound: %v, %v; want %v", addr, linkAddrs.has(addr), err, want)
 	}
 }
 
@@ -74,17 +74,17 @@ func giveNodeAddress(t *testing.T, addr netip.Addr) (takeAway func()) {
 func leaveAsKubeProxy(t *testing.T, k *kernel, nodePort state.Socket, sockets ...state.Socket) {
 	must(t, netlink.LinkAdd(&netlink.Dummy{LinkAttrs: netlink.LinkAttrs{Name: linkName}}))
 	must(t, k.link.find())
-	record := func(suffix string, kind ipset.Type, entry ipset.Entry) {
+	inventory := func(suffix string, kind ipset.Type, entry ipset.Entry) {
 		set := ipset.Set{Name: kubeProxySetName(k.family, suffix), Type: kind, Family: k.family}
 		must(t, errors.Join(k.sets.Create(set), k.sets.Add(set, []ipset.Entry{entry})))
 	}
 	addServer(t, k, nodePort)
-	record("NODE-PORT-TCP", ipset.Ports, socketEntry(nodePort))
-	record("NODE-PORT-LOCAL-SCTP-HASH", ipset.Sockets, socketEntry(nodePort))
+	inventory("NODE-PORT-TCP", ipset.Ports, socketEntry(nodePort))
+	inventory("NODE-PORT-LOCAL-SCTP-HASH", ipset.Sockets, socketEntry(nodePort))
 	for _, socket := range sockets {
 		addServer(t, k, socket)
 		must(t, k.link.bind(socket.Addr))
-		record("CLUSTER-IP", ipset.Sockets, socketEntry(socket))
+		inventory("CLUSTER-IP", ipset.Sockets, socketEntry(socket))
 	}
 }
 
@@ -218,8 +218,8 @@ func TestGivesWayToAnotherLink(t *testing.T) {
 		follows := func(bound bool) {
 			eventually(t.Context(), func() bool {
 				must(t, b.Commit(t.Context()))
-				here, _, _ := k.link.addresses()
-				return here.has(floating) == bound
+				linkAddrs, _, _ := k.link.addresses()
+				return linkAddrs.has(floating) == bound
 			})
 			expectBound(t, k, floating, bound)
 			expectServer(t, k, socket, true)
@@ -311,7 +311,7 @@ func TestADrainedDestinationGoesEvenAfterARestart(t *testing.T) {
 			t.Helper()
 			held, err := k.table.destinations(socket)
 			must(t, err)
-			if d := compare(state.TCP, held, victim.Ports[0].Cluster); len(d.draining) != want || len(d.stray) > 0 {
+			if d := diffDestinations(state.TCP, held, victim.Ports[0].Cluster); len(d.draining) != want || len(d.orphans) > 0 {
 				t.Fatalf("%s, the destinations are %+v", when, held)
 			}
 		}
@@ -327,9 +327,9 @@ func TestADrainedDestinationGoesEvenAfterARestart(t *testing.T) {
 
 		b.Stage(node, []backend.Change{{Old: first, New: victim}})
 		must(t, b.Commit(t.Context()))
-		b, mended := subject(Options{TCPTimeout: time.Second}).Start(t, node, []*state.Service{victim})
-		if len(mended) > 0 {
-			t.Errorf("a restart found %v", mended)
+		b, repaired := subject(Options{TCPTimeout: time.Second}).Start(t, node, []*state.Service{victim})
+		if len(repaired) > 0 {
+			t.Errorf("a restart found %v", repaired)
 		}
 		expectDraining(1, "while a connection lasts")
 

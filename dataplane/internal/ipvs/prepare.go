@@ -62,14 +62,14 @@ func prepare(ctx context.Context, family state.Family, options Options) (*kernel
 // checkScheduler asks for an IPv6 server with an invalid netmask. The kernel
 // looks for the scheduler first, so its error answers without making anything.
 func (k *kernel) checkScheduler(name string) error {
-	probe := state.Socket{Addr: sinks[state.IPv6], Protocol: state.TCP, Port: 9}
-	err := k.table.create(probe, tuning{scheduler: name})
+	probe := state.Socket{Addr: blackholes[state.IPv6], Protocol: state.TCP, Port: 9}
+	err := k.table.create(probe, serverConfig{scheduler: name})
 	if errors.Is(err, unix.EAFNOSUPPORT) {
 		if k.family == state.IPv6 {
 			return errors.New("this kernel's IPVS has no IPv6 (CONFIG_IP_VS_IPV6)")
 		}
-		probe.Addr = sinks[state.IPv4]
-		err = k.table.create(probe, tuning{scheduler: name})
+		probe.Addr = blackholes[state.IPv4]
+		err = k.table.create(probe, serverConfig{scheduler: name})
 	}
 	switch {
 	case err == nil || errors.Is(err, unix.EEXIST):

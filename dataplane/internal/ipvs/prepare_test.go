@@ -12,9 +12,9 @@ import (
 
 // hideIPVS makes the host seem to have neither IPVS nor any program.
 func hideIPVS(t *testing.T) {
-	original := loadedMark
-	loadedMark = filepath.Join(t.TempDir(), "ip_vs")
-	t.Cleanup(func() { loadedMark = original })
+	original := procFile
+	procFile = filepath.Join(t.TempDir(), "ip_vs")
+	t.Cleanup(func() { procFile = original })
 	t.Setenv("PATH", t.TempDir())
 }
 

@@ -17,12 +17,12 @@ import (
 type report []backend.Difference
 
 // add notes an object once for each Service that needs it.
-func (r *report) add(object string, flaw backend.Drift, users ...state.Name) {
-	if len(users) == 0 || flaw == backend.Orphan {
+func (r *report) add(object string, drift backend.Drift, users ...state.Name) {
+	if len(users) == 0 || drift == backend.Orphan {
 		users = []state.Name{""}
 	}
 	for _, name := range users {
-		*r = append(*r, backend.Difference{Service: name, Object: object, Drift: flaw})
+		*r = append(*r, backend.Difference{Service: name, Object: object, Drift: drift})
 	}
 }
 
@@ -30,14 +30,14 @@ func (r *report) add(object string, flaw backend.Drift, users ...state.Name) {
 func (b *Backend) ReadBack(ctx context.Context, intent backend.Intent) ([]backend.Difference, error) {
 	r, err := b.readBack(ctx, intent)
 	if intent == backend.Repair {
-		b.doubt = err != nil
+		b.needsReadBack = err != nil
 	}
 	return r, err
 }
 
 func (b *Backend) readBack(ctx context.Context, intent backend.Intent) (report, error) {
 	var r report
-	here, err := b.readAddresses()
+	linkAddrs, err := b.readAddresses()
 	if err != nil {
 		return nil, err
 	}
@@ -49,49 +49,50 @@ func (b *Backend) readBack(ctx context.Context, intent backend.Intent) (report, 
 		return nil, err
 	}
 	if intent == backend.Repair {
-		b.founded = complete && b.kernel.link.ours
+		b.initialised = complete && b.kernel.link.ours
 	}
-	maps.DeleteFunc(here, func(addr netip.Addr, _ struct{}) bool {
-		return !found[ownAddresses].has(addrEntry(addr)) && !b.plan.bound.Held(addr).Exists && !b.plan.bound.Want(addr).Exists
+	maps.DeleteFunc(linkAddrs, func(addr netip.Addr, _ struct{}) bool {
+		return !found[ownAddresses].has(addrEntry(addr)) && !b.model.bound.Held(addr).Exists && !b.model.bound.Want(addr).Exists
 	})
-	for _, edit := range b.plan.bound.Compare(here, intent) {
-		r.add(fmt.Sprintf("address %s of %s", edit.Key, linkName), edit.Drift(), b.plan.usersOf(member{ownAddresses, addrEntry(edit.Key)})...)
+	for _, edit := range b.model.bound.Compare(linkAddrs, intent) {
+		r.add(fmt.Sprintf("address %s of %s", edit.Key, linkName), edit.Drift(), b.model.usersOf(member{ownAddresses, addrEntry(edit.Key)})...)
 	}
 	if err := b.readServers(ctx, &r, found[ownServers], intent); err != nil {
 		return nil, err
 	}
-	flawed, err := b.rules.ReadBack(ctx, intent)
-	for _, f := range flawed {
+	drifted, err := b.rules.ReadBack(ctx, intent)
+	for _, f := range drifted {
 		r.add(f.String(), f.Drift)
 	}
 	return r, err
 }
 
-// readAddresses tells the plan of the other links' addresses, and returns ours.
+// readAddresses tells the model of the other links' addresses, and returns those on ours.
 func (b *Backend) readAddresses() (set[netip.Addr], error) {
 	b.watch.changed(b.kernel.link.index) // the listing answers all notices so far
 	_, findErr := b.findLink()
-	here, elsewhere, err := b.kernel.link.list(addressFamily(b.settings.Family))
-	if err = errors.Join(findErr, err); err != nil {
-		b.doubt = true
+	linkAddrs, otherAddrs, err := b.kernel.link.list(addressFamily(b.settings.Family))
+	if err := errors.Join(findErr, err); err != nil {
+		b.needsReadBack = true
 		return nil, err
 	}
-	b.plan.yield(elsewhere)
-	return here, nil
+	b.model.setOtherAddrs(otherAddrs)
+	return linkAddrs, nil
 }
 
 func (b *Backend) readSets(r *report, intent backend.Intent) (found [roleCount]set[ipset.Entry], complete bool, err error) {
 	complete = true
 	for role := range roleCount {
 		name := role.in(b.settings.Family).Name
-		if found[role], err = b.kernel.sets.List(name); errors.Is(err, ipset.ErrNoSet) {
+		found[role], err = b.kernel.sets.List(name)
+		if errors.Is(err, ipset.ErrNoSet) {
 			r.add("ipset "+name, backend.Missing)
 			complete = false
 		} else if err != nil {
 			return found, false, err
 		}
-		for _, edit := range b.plan.sets[role].Compare(found[role], intent) {
-			r.add(fmt.Sprintf("entry %s of ipset %s", edit.Key, name), edit.Drift(), b.plan.usersOf(member{role, edit.Key})...)
+		for _, edit := range b.model.sets[role].Compare(found[role], intent) {
+			r.add(fmt.Sprintf("entry %s of ipset %s", edit.Key, name), edit.Drift(), b.model.usersOf(member{role, edit.Key})...)
 		}
 	}
 	return found, complete, nil
@@ -100,12 +101,12 @@ func (b *Backend) readSets(r *report, intent backend.Intent) (found [roleCount]s
 // readServers asks for each server by its socket. A listing would skip entries
 // whenever the other family changed the table under it.
 func (b *Backend) readServers(ctx context.Context, r *report, recorded set[ipset.Entry], intent backend.Intent) error {
-	mine, dirty, draining := maps.Clone(b.mine), set[state.Socket]{}, set[state.Socket]{}
+	owned, dirty, draining := maps.Clone(b.owned), set[state.Socket]{}, set[state.Socket]{}
 	for entry := range recorded {
-		mine.add(entry.Socket)
+		owned.add(entry.Socket)
 	}
-	for socket := range mine {
-		if b.plan.servers[socket] != nil {
+	for socket := range owned {
+		if b.model.servers[socket] != nil {
 			continue
 		}
 		if exists, err := b.kernel.table.has(socket); err != nil {
@@ -115,26 +116,26 @@ func (b *Backend) readServers(ctx context.Context, r *report, recorded set[ipset
 		}
 		dirty.add(socket)
 	}
-	for socket, s := range b.plan.servers {
+	for socket, s := range b.model.servers {
 		before := len(*r)
 		drains, err := b.readServer(r, socket, s)
-		if err = errors.Join(err, ctx.Err()); err != nil {
+		if err := errors.Join(err, ctx.Err()); err != nil {
 			return err
 		}
-		if len(*r) > before || !mine.has(socket) {
+		if len(*r) > before || !owned.has(socket) {
 			dirty.add(socket)
 		} else if drains {
 			draining.add(socket)
 		}
 	}
 	if intent == backend.Repair {
-		b.mine, b.plan.dirty, b.draining = mine, dirty, draining
+		b.owned, b.model.dirty, b.draining = owned, dirty, draining
 	}
 	return nil
 }
 
 func (b *Backend) readServer(r *report, socket state.Socket, s *server) (drains bool, _ error) {
-	tuned, exists, err := b.kernel.table.get(socket)
+	config, exists, err := b.kernel.table.get(socket)
 	if err != nil {
 		return false, err
 	}
@@ -142,28 +143,28 @@ func (b *Backend) readServer(r *report, socket state.Socket, s *server) (drains 
 		r.add("virtual server "+socket.String(), backend.Missing, s.service.Name)
 		return false, nil
 	}
-	if tuned != b.tuning(s) {
+	if config != b.configOf(s) {
 		r.add("virtual server "+socket.String(), backend.Altered, s.service.Name)
 	}
 	held, err := b.kernel.table.destinations(socket)
 	if err != nil {
 		return false, err
 	}
-	note := func(target netip.AddrPort, flaw backend.Drift) {
-		// Even a stray one takes this Service's connections.
+	note := func(target netip.AddrPort, drift backend.Drift) {
+		// Even an orphan is reported for the Service, because it takes the Service's connections.
 		*r = append(*r, backend.Difference{
-			Service: s.service.Name, Object: fmt.Sprintf("destination %s of virtual server %s", target, socket), Drift: flaw,
+			Service: s.service.Name, Object: fmt.Sprintf("destination %s of virtual server %s", target, socket), Drift: drift,
 		})
 	}
-	d := compare(socket.Protocol, held, s.targets())
+	d := diffDestinations(socket.Protocol, held, s.targets())
 	for _, target := range d.missing {
 		note(target, backend.Missing)
 	}
 	for _, target := range d.altered {
 		note(target, backend.Altered)
 	}
-	for _, stray := range d.stray {
-		note(stray.target, backend.Orphan)
+	for _, orphan := range d.orphans {
+		note(orphan.target, backend.Orphan)
 	}
 	return len(d.draining) > 0, nil
 }
@@ -172,41 +173,41 @@ func (b *Backend) readServer(r *report, socket state.Socket, s *server) (drains 
 // the link and for a few of the servers, the addresses and each ipset's entries.
 func (b *Backend) Intact(context.Context) (bool, error) {
 	if b.committed {
-		if intact, err := b.writesSurvive(); !intact {
+		if intact, err := b.writesIntact(); !intact {
 			return false, err
 		}
-	} else if intact, err := b.kernel.recordSurvives(); !intact {
+	} else if intact, err := b.kernel.earlierRunIntact(); !intact {
 		return false, err
 	}
 	return b.rules.Intact()
 }
 
-// recordSurvives reports whether an earlier run's link and servers are there.
-func (k *kernel) recordSurvives() (bool, error) {
+// earlierRunIntact reports whether an earlier run's link and servers are there.
+func (k *kernel) earlierRunIntact() (bool, error) {
 	if err := k.link.find(); err != nil || !k.link.ours {
 		return false, err
 	}
-	servers, _, err := k.ourRecord()
+	servers, _, err := k.ourInventory()
 	if err != nil {
 		return false, err
 	}
-	return survives(maps.All(servers), servers.has, k.table.has)
+	return mostExist(maps.All(servers), servers.has, k.table.has)
 }
 
-func (b *Backend) writesSurvive() (bool, error) {
-	k, p := b.kernel, b.plan
+func (b *Backend) writesIntact() (bool, error) {
+	k, m := b.kernel, b.model
 	if same, err := b.findLink(); !same {
 		return false, err
 	}
-	intact, err := survives(maps.All(p.servers), func(socket state.Socket) bool { return !p.dirty.has(socket) }, k.table.has)
+	intact, err := mostExist(maps.All(m.servers), func(socket state.Socket) bool { return !m.dirty.has(socket) }, k.table.has)
 	if intact {
-		intact, err = survives(p.bound.All(),
-			func(addr netip.Addr) bool { return p.bound.Held(addr).Exists },
+		intact, err = mostExist(m.bound.All(),
+			func(addr netip.Addr) bool { return m.bound.Held(addr).Exists },
 			func(addr netip.Addr) (bool, error) { return k.link.local(addr), nil })
 	}
 	for r := role(0); intact && r < roleCount; r++ {
-		intact, err = survives(p.sets[r].All(),
-			func(entry ipset.Entry) bool { return p.sets[r].Held(entry).Exists },
+		intact, err = mostExist(m.sets[r].All(),
+			func(entry ipset.Entry) bool { return m.sets[r].Held(entry).Exists },
 			func(entry ipset.Entry) (bool, error) { return k.sets.Has(r.in(k.family), entry) })
 	}
 	return intact, err
@@ -220,13 +221,13 @@ func (b *Backend) findLink() (same bool, _ error) {
 	if err := link.find(); err != nil {
 		return false, err
 	}
-	b.doubt = b.doubt || link.index != before
+	b.needsReadBack = b.needsReadBack || link.index != before
 	return link.index == before && before != 0, nil
 }
 
-// survives tells a flush from the loss of one object, which is left to ReadBack,
-// by taking the best of three among those that were written.
-func survives[K, V any](objects iter.Seq2[K, V], written func(K) bool, exists func(K) (bool, error)) (bool, error) {
+// mostExist checks up to three written objects, and reports whether at least half exist.
+// That tells a flush from the loss of one object, which is left to ReadBack.
+func mostExist[K, V any](objects iter.Seq2[K, V], written func(K) bool, exists func(K) (bool, error)) (bool, error) {
 	const majority = 2
 	var found, gone int
 	for key := range objects {

@@ -36,8 +36,8 @@ func Remove(ctx context.Context, family state.Family, variant xtables.Variant) e
 	})
 }
 
-// RemoveChains is the part of Remove that is safe while a kube-proxy in IPVS mode
-// runs. That takes over our virtual servers, and records them only at the end of its sync.
+// RemoveChains is the part of Remove that is safe while a kube-proxy in IPVS mode runs.
+// It takes over our virtual servers, but adds them to its ipsets only when its sync ends.
 func RemoveChains(ctx context.Context, family state.Family, variant xtables.Variant) error {
 	return withLoadedKernel(family, func(k *kernel) error {
 		names, err := k.sets.Names()
@@ -64,25 +64,25 @@ func (k *kernel) releaseLink() error {
 }
 
 func (k *kernel) removeOurs(ctx context.Context, variant xtables.Variant, sets []string) error {
-	servers, addrs, err := k.ourRecord()
+	servers, addrs, err := k.ourInventory()
 	if err != nil {
 		return err
 	}
-	kubeProxy, err := k.kubeProxyRecord()
+	kubeProxy, err := k.kubeProxyInventory()
 	if err != nil {
 		return err
 	}
-	here, elsewhere, err := k.link.addresses()
+	linkAddrs, otherAddrs, err := k.link.addresses()
 	if err != nil {
 		return err
 	}
 	var sockets []state.Socket
 	for socket := range servers {
-		if !kubeProxy.hasServer(socket, elsewhere) {
+		if !kubeProxy.hasServer(socket, otherAddrs) {
 			sockets = append(sockets, socket)
 		}
 	}
-	if err := k.takeDown(ctx, sockets, here, func(addr netip.Addr) bool { return addrs.has(addr) && !kubeProxy.addrs.has(addr) }); err != nil {
+	if err := k.unbindAndDelete(ctx, sockets, linkAddrs, func(addr netip.Addr) bool { return addrs.has(addr) && !kubeProxy.addrs.has(addr) }); err != nil {
 		return err
 	}
 	if err := removeChains(ctx, k.family, variant); err != nil {
@@ -91,8 +91,8 @@ func (k *kernel) removeOurs(ctx context.Context, variant xtables.Variant, sets [
 	return k.destroy(ctx, sets)
 }
 
-// removeChains looks in the other variant too, in case the host has changed
-// over. Having no iptables matters only if rules remain, and then the sets will not go.
+// removeChains also tries the other variant, in case the host has switched. Missing
+// iptables programs are no error here: if rules remain, destroying their ipsets fails.
 func removeChains(ctx context.Context, family state.Family, likely xtables.Variant) error {
 	for _, variant := range []xtables.Variant{likely, xtables.NFT, xtables.Legacy} {
 		program, err := xtables.Open(ctx, family, variant)
@@ -108,7 +108,7 @@ func removeChains(ctx context.Context, family state.Family, likely xtables.Varia
 	return nil
 }
 
-// withLoadedKernel calls f, unless the kernel lacks what any leftover would need.
+// withLoadedKernel calls f, unless the kernel lacks IPVS or ipset and so has nothing to remove.
 func withLoadedKernel(family state.Family, f func(*kernel) error) error {
 	if !loaded() {
 		return nil
@@ -122,8 +122,8 @@ func withLoadedKernel(family state.Family, f func(*kernel) error) error {
 	return errors.Join(f(k), k.close())
 }
 
-// ourRecord returns the servers and addresses that our ipsets record.
-func (k *kernel) ourRecord() (servers set[state.Socket], addrs set[netip.Addr], _ error) {
+// ourInventory returns the servers and addresses that our ipsets record.
+func (k *kernel) ourInventory() (servers set[state.Socket], addrs set[netip.Addr], _ error) {
 	servers, addrs = set[state.Socket]{}, set[netip.Addr]{}
 	serverEntries, serversErr := k.entries(ownServers.in(k.family).Name)
 	for entry := range serverEntries {
@@ -136,11 +136,10 @@ func (k *kernel) ourRecord() (servers set[state.Socket], addrs set[netip.Addr], 
 	return servers, addrs, errors.Join(serversErr, addrsErr)
 }
 
-// takeDown unbinds those of the link's addresses that are doomed, and then
-// deletes virtual servers.
-func (k *kernel) takeDown(ctx context.Context, sockets []state.Socket, here set[netip.Addr], doomed func(netip.Addr) bool) error {
-	for addr := range here {
-		if doomed(addr) {
+// unbindAndDelete unbinds the link's unwanted addresses, and then deletes virtual servers.
+func (k *kernel) unbindAndDelete(ctx context.Context, sockets []state.Socket, linkAddrs set[netip.Addr], unwanted func(netip.Addr) bool) error {
+	for addr := range linkAddrs {
+		if unwanted(addr) {
 			if err := errors.Join(ctx.Err(), k.link.unbind(addr)); err != nil {
 				return err
 			}
@@ -154,7 +153,8 @@ func (k *kernel) takeDown(ctx context.Context, sockets []state.Socket, here set[
 	return nil
 }
 
-// destroy removes ipsets. nf_tables lets go of one a little after its rule is deleted.
+// destroy removes ipsets. It retries, because nf_tables releases a set only a moment
+// after the last rule that uses it is deleted.
 func (k *kernel) destroy(ctx context.Context, names []string) (err error) {
 	for _, name := range names {
 		eventually(ctx, func() bool {

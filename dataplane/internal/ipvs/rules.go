@@ -29,12 +29,12 @@ func hook(table xtables.Table, builtin string) xtables.Hook {
 	return xtables.NewHook(table, builtin, chainPrefix+builtin)
 }
 
-// sinks are reserved addresses that no host has (RFC 7600 and RFC 6666).
+// blackholes are reserved addresses that no host has (RFC 7600 and RFC 6666).
 //
-// IPVS takes the node's own packets between the nat table, which may not drop,
-// and the filter table, which no longer sees the frontend. So nat sends those
-// that are not admitted here, and filter drops them.
-var sinks = [...]netip.Addr{state.IPv4: netip.MustParseAddr("192.0.0.8"), state.IPv6: netip.MustParseAddr("100::")}
+// IPVS translates the node's own packets after the nat table, which cannot drop, and
+// before the filter table, which then no longer sees the frontend. So nat sends a
+// packet that the source ranges forbid to a blackhole, and filter drops it there.
+var blackholes = [...]netip.Addr{state.IPv4: netip.MustParseAddr("192.0.0.8"), state.IPv6: netip.MustParseAddr("100::")}
 
 var portUnreachable = [...]string{state.IPv4: "icmp-port-unreachable", state.IPv6: "icmp6-port-unreachable"}
 
@@ -72,9 +72,9 @@ func render(settings backend.Settings, pods backend.PodDetector, detours map[sta
 			rule("-j", servicesChain),
 
 		nat(chainPrefix + "OUTPUT"): rule(notIn(ownServers), "-j RETURN") +
-			rule(unadmitted, "-j DNAT --to-destination", sinks[family].String()) +
-			// The node dials a bound address from that same address, to which
-			// another node's endpoint cannot reply.
+			rule(unadmitted, "-j DNAT --to-destination", blackholes[family].String()) +
+			// The node connects to a bound address with that address as its source.
+			// An endpoint on another node cannot reply to it, so these need SNAT.
 			rule(in(remote), mark.Set()) +
 			rule(in(clusterIPs), "-m set --match-set", ownAddresses.in(family).Name, "src", mark.Set()) +
 			rule("-j", servicesChain),
@@ -95,7 +95,7 @@ func render(settings backend.Settings, pods backend.PodDetector, detours map[sta
 
 		filter(chainPrefix + "FORWARD"): dropUnadmitted + mark.AcceptForwarded(),
 
-		filter(chainPrefix + "OUTPUT"): rule("-d", xtables.Host(sinks[family]), "-m conntrack --ctstate DNAT -j DROP"),
+		filter(chainPrefix + "OUTPUT"): rule("-d", xtables.Host(blackholes[family]), "-m conntrack --ctstate DNAT -j DROP"),
 	}
 }
 

@@ -51,9 +51,9 @@ func testSpelling(t *testing.T, family state.Family, variant xtables.Variant) {
 			rules.Set(chain, content)
 		}
 		must(t, rules.Commit(t.Context()))
-		flawed, err := rules.ReadBack(t.Context(), backend.Compare)
+		drifted, err := rules.ReadBack(t.Context(), backend.Compare)
 		must(t, err)
-		for _, f := range flawed {
+		for _, f := range drifted {
 			t.Errorf("with %+v, %s is\n%swant\n%s", pods, f, f.Held, f.Want)
 		}
 	}

@@ -60,9 +60,9 @@ func (s *server) targets() []netip.AddrPort {
 
 func (s *server) externalLocal() bool { return s.kind != state.ClusterIP && s.service.ExternalLocal }
 
-// onMachine reports whether the socket's address is that of a machine, which
-// must not be bound: this node would then never reach the machine again.
-func (s *server) onMachine(socket state.Socket) bool {
+// onHostIP reports whether the socket's address is that of a machine. It must not
+// be bound, or this node could no longer reach that machine.
+func (s *server) onHostIP(socket state.Socket) bool {
 	return s.kind == state.NodePort || slices.Contains(s.service.HostIPs, socket.Addr)
 }
 
@@ -79,7 +79,7 @@ func (s *server) clusterSocket() (state.Socket, bool) {
 func (s *server) members(socket state.Socket) []member {
 	entry := socketEntry(socket)
 	members := []member{{ownServers, entry}, {serving, entry}}
-	if !s.onMachine(socket) {
+	if !s.onHostIP(socket) {
 		members = append(members, member{ownAddresses, addrEntry(socket.Addr)})
 	}
 	switch {
@@ -135,18 +135,17 @@ type detour struct {
 
 // detour returns none if the ClusterIP would give the wrong endpoints.
 func (s *server) detour(socket state.Socket) (detour, bool) {
-	if s == nil || s.kind == state.NodePort || s.kind == state.ClusterIP || !s.onMachine(socket) || s.service.InternalLocal {
+	if s == nil || s.kind == state.NodePort || s.kind == state.ClusterIP || !s.onHostIP(socket) || s.service.InternalLocal {
 		return detour{}, false
 	}
 	to, found := s.clusterSocket()
 	return detour{to, s.service.ExternalLocal}, found
 }
 
-// tuning is all that the kernel holds of a virtual server besides its socket
-// and its destinations.
-type tuning struct {
-	scheduler, engine       string
-	flags, timeout, netmask uint32
+// serverConfig is a virtual server's settings, without its socket and destinations.
+type serverConfig struct {
+	scheduler, persistenceEngine string
+	flags, timeout, netmask      uint32
 }
 
 // The kernel's IP_VS_SVC_F_ flags.
@@ -157,8 +156,8 @@ const (
 	flagHashPort   = 0x10 // sh and mh: hash the source port as well
 )
 
-func tune(family state.Family, scheduler string, affinity time.Duration) tuning {
-	t := tuning{scheduler: scheduler, netmask: 0xffffffff}
+func newServerConfig(family state.Family, scheduler string, affinity time.Duration) serverConfig {
+	t := serverConfig{scheduler: scheduler, netmask: 0xffffffff}
 	if family == state.IPv6 {
 		t.netmask = 128 // a length, not a mask
 	}
@@ -179,32 +178,32 @@ func tune(family state.Family, scheduler string, affinity time.Duration) tuning 
 type destination struct {
 	target netip.AddrPort
 	weight int
-	// odd says that it has a connection limit, or is not reached by NAT.
-	odd         bool
-	connections int
+	// misconfigured says that it has a connection limit, or is not reached by NAT.
+	misconfigured bool
+	connections   int
 }
 
-// difference sorts a virtual server's destinations by what they need.
-type difference struct {
+// destinationDiff sorts a virtual server's destinations by what they need.
+type destinationDiff struct {
 	missing, altered []netip.AddrPort
-	// stray are unwanted and can still take connections. Only TCP drains: with
+	// orphans are unwanted and can still take connections. Only TCP drains: with
 	// the other protocols a client would stay with a zero-weight destination.
-	stray, draining []destination
+	orphans, draining []destination
 }
 
-func compare(protocol state.Protocol, held []destination, want []netip.AddrPort) (d difference) {
+func diffDestinations(protocol state.Protocol, held []destination, want []netip.AddrPort) (d destinationDiff) {
 	found := make([]bool, len(want))
 	for _, h := range held {
 		switch i, wanted := slices.BinarySearchFunc(want, h.target, netip.AddrPort.Compare); {
 		case wanted:
 			found[i] = true
-			if h.weight != 1 || h.odd {
+			if h.weight != 1 || h.misconfigured {
 				d.altered = append(d.altered, h.target)
 			}
 		case protocol == state.TCP && h.weight == 0:
 			d.draining = append(d.draining, h)
 		default:
-			d.stray = append(d.stray, h)
+			d.orphans = append(d.orphans, h)
 		}
 	}
 	for i, target := range want {

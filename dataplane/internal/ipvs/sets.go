@@ -12,8 +12,8 @@ import (
 type role uint8
 
 const (
-	ownServers   role = iota // the record of our virtual servers
-	ownAddresses             // the record of our addresses on the link
+	ownServers   role = iota // the virtual servers that we own
+	ownAddresses             // the addresses on the link that we own
 	admitted                 // a restricted frontend, with a range that may reach it
 	restricted               // frontends with source ranges
 	clusterIPs               // ClusterIP frontends

@@ -32,11 +32,11 @@ func addressFamily(family state.Family) int {
 	return unix.AF_INET
 }
 
-func toMoby(socket state.Socket, t tuning) *moby.Service {
+func toMoby(socket state.Socket, t serverConfig) *moby.Service {
 	return &moby.Service{
 		AddressFamily: uint16(addressFamily(state.FamilyOf(socket.Addr))),
 		Address:       socket.Addr.AsSlice(), Protocol: uint16(socket.Protocol), Port: socket.Port,
-		SchedName: t.scheduler, PEName: t.engine, Flags: t.flags, Timeout: t.timeout, Netmask: t.netmask,
+		SchedName: t.scheduler, PEName: t.persistenceEngine, Flags: t.flags, Timeout: t.timeout, Netmask: t.netmask,
 	}
 }
 
@@ -47,29 +47,14 @@ func serverError(doing string, socket state.Socket, err error) error {
 	return fmt.Errorf("%s virtual server %s: %w", doing, socket, err)
 }
 
-// sockets lists the virtual servers, but for those that match a packet mark.
-func (t *table) sockets() ([]state.Socket, error) {
-	services, err := t.handle.GetServices()
-	if err != nil {
-		return nil, fmt.Errorf("listing virtual servers: %w", err)
-	}
-	var sockets []state.Socket
-	for _, s := range services {
-		if addr, ok := netip.AddrFromSlice(s.Address); ok && s.FWMark == 0 {
-			sockets = append(sockets, state.Socket{Addr: addr, Protocol: state.Protocol(s.Protocol), Port: s.Port})
-		}
-	}
-	return sockets, nil
-}
-
-func (t *table) get(socket state.Socket) (_ tuning, exists bool, _ error) {
-	s, err := t.handle.GetService(toMoby(socket, tuning{}))
+func (t *table) get(socket state.Socket) (_ serverConfig, exists bool, _ error) {
+	s, err := t.handle.GetService(toMoby(socket, serverConfig{}))
 	if errors.Is(err, unix.ESRCH) {
-		return tuning{}, false, nil
+		return serverConfig{}, false, nil
 	} else if err != nil {
-		return tuning{}, false, serverError("reading", socket, err)
+		return serverConfig{}, false, serverError("reading", socket, err)
 	}
-	return tuning{s.SchedName, s.PEName, s.Flags &^ flagHashed, s.Timeout, s.Netmask}, true, nil
+	return serverConfig{s.SchedName, s.PEName, s.Flags &^ flagHashed, s.Timeout, s.Netmask}, true, nil
 }
 
 func (t *table) has(socket state.Socket) (bool, error) {
@@ -77,24 +62,24 @@ func (t *table) has(socket state.Socket) (bool, error) {
 	return exists, err
 }
 
-func (t *table) create(socket state.Socket, want tuning) error {
+func (t *table) create(socket state.Socket, want serverConfig) error {
 	return serverError("creating", socket, t.handle.NewService(toMoby(socket, want)))
 }
 
-func (t *table) retune(socket state.Socket, want tuning) error {
+func (t *table) update(socket state.Socket, want serverConfig) error {
 	return serverError("changing", socket, t.handle.UpdateService(toMoby(socket, want)))
 }
 
 // delete succeeds if there is no such server.
 func (t *table) delete(socket state.Socket) error {
-	if err := t.handle.DelService(toMoby(socket, tuning{})); !errors.Is(err, unix.ESRCH) {
+	if err := t.handle.DelService(toMoby(socket, serverConfig{})); !errors.Is(err, unix.ESRCH) {
 		return serverError("deleting", socket, err)
 	}
 	return nil
 }
 
 func (t *table) destinations(socket state.Socket) ([]destination, error) {
-	found, err := t.handle.GetDestinations(toMoby(socket, tuning{}))
+	found, err := t.handle.GetDestinations(toMoby(socket, serverConfig{}))
 	if err != nil {
 		return nil, serverError("listing the destinations of", socket, err)
 	}
@@ -102,29 +87,29 @@ func (t *table) destinations(socket state.Socket) ([]destination, error) {
 	for i, d := range found {
 		addr, _ := netip.AddrFromSlice(d.Address)
 		destinations[i] = destination{
-			target:      netip.AddrPortFrom(addr, d.Port),
-			weight:      d.Weight,
-			odd:         d.ConnectionFlags&moby.ConnFwdMask != moby.ConnFwdMasq || d.UpperThreshold != 0 || d.LowerThreshold != 0,
-			connections: d.ActiveConnections + d.InactiveConnections,
+			target:        netip.AddrPortFrom(addr, d.Port),
+			weight:        d.Weight,
+			misconfigured: d.ConnectionFlags&moby.ConnFwdMask != moby.ConnFwdMasq || d.UpperThreshold != 0 || d.LowerThreshold != 0,
+			connections:   d.ActiveConnections + d.InactiveConnections,
 		}
 	}
 	return destinations, nil
 }
 
-func (t *table) add(socket state.Socket, target netip.AddrPort) error {
+func (t *table) addDestination(socket state.Socket, target netip.AddrPort) error {
 	return onDestination("adding", t.handle.NewDestination, socket, target, 1)
 }
 
-func (t *table) weigh(socket state.Socket, target netip.AddrPort, weight int) error {
+func (t *table) setWeight(socket state.Socket, target netip.AddrPort, weight int) error {
 	return onDestination("changing", t.handle.UpdateDestination, socket, target, weight)
 }
 
-func (t *table) drop(socket state.Socket, target netip.AddrPort) error {
+func (t *table) deleteDestination(socket state.Socket, target netip.AddrPort) error {
 	return onDestination("deleting", t.handle.DelDestination, socket, target, 0)
 }
 
 func onDestination(doing string, call func(*moby.Service, *moby.Destination) error, socket state.Socket, target netip.AddrPort, weight int) error {
-	err := call(toMoby(socket, tuning{}), &moby.Destination{
+	err := call(toMoby(socket, serverConfig{}), &moby.Destination{
 		Address: target.Addr().AsSlice(), Port: target.Port(), Weight: weight, ConnectionFlags: moby.ConnFwdMasq,
 	})
 	if err != nil {

@@ -117,10 +117,10 @@ func (a Attrs) Get(kind uint16) Attrs {
 	}
 }
 
-// Within reports whether other has every attribute of a, at any depth, with the
-// same value. The kernel adds defaults to what it is sent, and changes the
-// order. No kind may be repeated in a, which must come from a [Builder].
-func (a Attrs) Within(other Attrs) bool {
+// SubsetOf reports whether other has every attribute of a, at any depth, with the same
+// value. Bytes cannot be compared, because the kernel adds defaults to what it is sent
+// and changes the order. a must come from a [Builder], and must not repeat a kind.
+func (a Attrs) SubsetOf(other Attrs) bool {
 	for {
 		value, rest := a.Cut()
 		if value == nil {
@@ -128,7 +128,7 @@ func (a Attrs) Within(other Attrs) bool {
 		}
 		theirs := other.Get(a.kind())
 		nested := binary.NativeEndian.Uint16(a[2:])&unix.NLA_F_NESTED != 0
-		if theirs == nil || nested && !value.Within(theirs) || !nested && !bytes.Equal(value, theirs) {
+		if theirs == nil || nested && !value.SubsetOf(theirs) || !nested && !bytes.Equal(value, theirs) {
 			return false
 		}
 		a = rest

@@ -24,7 +24,7 @@ func (b *Batch) Message(kind, flags uint16) {
 	if b.messages == 0 {
 		b.data = appendHeader(b.data, unix.NFNL_MSG_BATCH_BEGIN, 0, 0, unix.AF_UNSPEC)
 	} else {
-		b.seal()
+		b.endMessage()
 	}
 	b.messages++
 	b.latest = len(b.data)
@@ -44,7 +44,7 @@ func (b *Batch) Reset() {
 	b.Builder.Reset()
 }
 
-func (b *Batch) seal() {
+func (b *Batch) endMessage() {
 	binary.NativeEndian.PutUint32(b.data[b.latest:], uint32(len(b.data)-b.latest))
 }
 
@@ -52,7 +52,7 @@ func (b *Batch) send(commit bool) error {
 	if b.messages == 0 {
 		return nil
 	}
-	b.seal()
+	b.endMessage()
 	if commit {
 		b.data = appendHeader(b.data, unix.NFNL_MSG_BATCH_END, 0, 0, unix.AF_UNSPEC)
 	}

@@ -1,9 +1,9 @@
 // Package nfnetlink carries nf_tables messages over one netlink socket. It owns
 // framing and buffers, and knows nothing of tables, rules or sets.
 //
-// The netlink libraries allocate for every attribute, hold a whole dump in
-// memory and ask for an answer to every message. Here one buffer is reused in
-// each direction, and the kernel answers a write only if it fails.
+// It is not built on a netlink library, because those allocate for every attribute,
+// hold a whole dump in memory and ask for an answer to every message. Here one
+// buffer is reused in each direction, and the kernel answers a write only if it fails.
 package nfnetlink
 
 import (
@@ -14,13 +14,15 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
 const (
 	// HeaderSize is what a message takes beyond its attributes.
 	HeaderSize = unix.SizeofNlMsghdr + 4
-	// inboxSize is the most that the kernel puts in one part of a dump.
-	inboxSize = 32 << 10
+	// readBufferSize is the most that the kernel puts in one part of a dump.
+	readBufferSize = 32 << 10
 	// sendOverhead is the part of the send buffer that the kernel keeps back.
 	sendOverhead = 32
 )
@@ -28,11 +30,21 @@ const (
 // Conn is a socket for one address family, in the network namespace in which it
 // was opened. The kernel does its work inside our system calls, so nothing waits.
 type Conn struct {
-	fd     int
-	family uint8
-	inbox  []byte
+	fd         int
+	family     uint8
+	readBuffer []byte
 	// capacity is the size of the largest write that the socket takes.
 	capacity int
+}
+
+// Family returns netfilter's number for an IP family.
+func Family(family state.Family) uint8 {
+	return [...]uint8{state.IPv4: unix.NFPROTO_IPV4, state.IPv6: unix.NFPROTO_IPV6}[family]
+}
+
+// Unsupported reports whether an error of Open, Get or Dump means that the kernel has no nf_tables.
+func Unsupported(err error) bool {
+	return errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.EAFNOSUPPORT) || errors.Is(err, unix.EINVAL)
 }
 
 // Open returns a Conn for a family such as NFPROTO_IPV4.
@@ -41,20 +53,21 @@ func Open(family uint8) (*Conn, error) {
 	if err != nil {
 		return nil, fmt.Errorf("opening a netfilter netlink socket: %w", err)
 	}
-	// Otherwise each error would quote the whole of its message.
+	// Without this option each error reply would quote the whole request.
 	if err := unix.SetsockoptInt(fd, unix.SOL_NETLINK, unix.NETLINK_CAP_ACK, 1); err != nil {
 		unix.Close(fd)
 		return nil, fmt.Errorf("setting up a netfilter netlink socket: %w", err)
 	}
-	return &Conn{fd: fd, family: family, inbox: make([]byte, inboxSize)}, nil
+	return &Conn{fd: fd, family: family, readBuffer: make([]byte, readBufferSize)}, nil
 }
 
 // Close releases the socket. Calling it again does nothing.
 func (c *Conn) Close() error {
-	fd := c.fd
-	if c.fd = -1; fd < 0 {
+	if c.fd < 0 {
 		return nil
 	}
+	fd := c.fd
+	c.fd = -1
 	return os.NewSyscallError("close", unix.Close(fd))
 }
 
@@ -64,7 +77,7 @@ func (c *Conn) Reserve(size int) error {
 	if size <= c.capacity {
 		return nil
 	}
-	// Forcing is not allowed in a user namespace, where the sysctl is the limit.
+	// In a user namespace the kernel refuses SO_SNDBUFFORCE, and net.core.wmem_max is the limit.
 	err := unix.SetsockoptInt(c.fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, size)
 	if err != nil {
 		err = unix.SetsockoptInt(c.fd, unix.SOL_SOCKET, unix.SO_SNDBUF, size)
@@ -73,7 +86,8 @@ func (c *Conn) Reserve(size int) error {
 	if err := cmp.Or(err, getErr); err != nil {
 		return fmt.Errorf("sizing the netlink socket's buffer: %w", err)
 	}
-	if c.capacity = granted - sendOverhead; size > c.capacity {
+	c.capacity = granted - sendOverhead
+	if size > c.capacity {
 		return fmt.Errorf("%w: %d bytes must be written at once, and net.core.wmem_max allows %d", unix.EMSGSIZE, size, c.capacity)
 	}
 	return nil
@@ -81,17 +95,17 @@ func (c *Conn) Reserve(size int) error {
 
 // Get asks for one object. Its attributes are valid only during the call of read.
 func (c *Conn) Get(kind uint16, request Attrs, read func(Attrs)) error {
-	return c.ask(kind, 0, request, read)
+	return c.query(kind, 0, request, read)
 }
 
 // Dump asks for every object that matches, and calls read for each message as
 // it arrives. read must not use the Conn. Objects can be skipped or repeated if
 // others of those that match come or go meanwhile.
 func (c *Conn) Dump(kind uint16, request Attrs, read func(Attrs)) error {
-	return c.ask(kind, unix.NLM_F_DUMP, request, read)
+	return c.query(kind, unix.NLM_F_DUMP, request, read)
 }
 
-func (c *Conn) ask(kind, flags uint16, request Attrs, read func(Attrs)) error {
+func (c *Conn) query(kind, flags uint16, request Attrs, read func(Attrs)) error {
 	message := appendHeader(make([]byte, 0, HeaderSize+len(request)), unix.NFNL_SUBSYS_NFTABLES<<8|kind, flags, 0, c.family)
 	message = append(message, request...)
 	binary.NativeEndian.PutUint32(message, uint32(len(message)))
@@ -130,7 +144,7 @@ func (c *Conn) exchange(request []byte, read func(reply)) (overrun error) {
 		return os.NewSyscallError("netlink write", err)
 	}
 	for {
-		n, err := unix.Read(c.fd, c.inbox)
+		n, err := unix.Read(c.fd, c.readBuffer)
 		switch {
 		case errors.Is(err, unix.EAGAIN):
 			return overrun
@@ -140,19 +154,24 @@ func (c *Conn) exchange(request []byte, read func(reply)) (overrun error) {
 		case err != nil:
 			return os.NewSyscallError("netlink read", err)
 		}
-		for data := c.inbox[:n]; len(data) >= HeaderSize; {
-			size := int(binary.NativeEndian.Uint32(data))
-			if size < HeaderSize || size > len(data) {
-				overrun = errors.New("a netlink reply was cut short")
-				break
-			}
-			read(reply{
-				kind:     binary.NativeEndian.Uint16(data[4:]),
-				sequence: binary.NativeEndian.Uint32(data[8:]), body: data[unix.SizeofNlMsghdr:size],
-			})
-			data = data[min(align(size), len(data)):]
-		}
+		overrun = cmp.Or(parseReplies(c.readBuffer[:n], read), overrun)
 	}
+}
+
+// parseReplies calls read for each message in one datagram.
+func parseReplies(data []byte, read func(reply)) error {
+	for len(data) >= HeaderSize {
+		size := int(binary.NativeEndian.Uint32(data))
+		if size < HeaderSize || size > len(data) {
+			return errors.New("a netlink reply was cut short")
+		}
+		read(reply{
+			kind:     binary.NativeEndian.Uint16(data[4:]),
+			sequence: binary.NativeEndian.Uint32(data[8:]), body: data[unix.SizeofNlMsghdr:size],
+		})
+		data = data[min(align(size), len(data)):]
+	}
+	return nil
 }
 
 // appendHeader starts a message that has no attributes yet.

@@ -11,14 +11,14 @@ import (
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
-// tickets holds a number for each endpoint of one Service that has affinity. The
-// kernel remembers a client by its address and the ticket of its endpoint.
+// affinityIDs numbers the endpoints of one Service that has session affinity. The
+// rules add "client address . ID of its endpoint" to the affinity set, with a timeout.
 //
-// A ticket lasts as long as its endpoint stays, across restarts too. An endpoint
-// that comes back gets a new one, so it does not reclaim clients that moved on.
-type tickets map[ticketKey]uint32
+// An ID lasts as long as its endpoint, even over restarts. An endpoint that comes
+// back gets a new ID, so that it does not take back clients that have moved on.
+type affinityIDs map[affinityKey]uint32
 
-type ticketKey struct {
+type affinityKey struct {
 	port     string
 	endpoint netip.AddrPort
 }
@@ -33,18 +33,18 @@ type portName struct {
 const affinityPart = 32
 
 // addAffinity adds the chains that serve a pool, and returns the name of the first.
-func (f *footprint) addAffinity(p pool) string {
+func (objs *objects) addAffinity(p pool) string {
 	name := p.chainName("affinity")
-	if f.hasChain(name) {
+	if objs.hasChain(name) {
 		return name
 	}
 	list := p.endpoints()
 	for _, endpoint := range list {
-		f.sticky = append(f.sticky, ticketKey{p.port.Name, endpoint})
+		objs.affinityKeys = append(objs.affinityKeys, affinityKey{p.port.Name, endpoint})
 	}
 	port := portName{p.service.Name, p.port.Name}
 	if len(list) <= affinityPart {
-		return f.addChain(chain{name: name, remembers: port, render: func(r *rules) {
+		return objs.addChain(chain{name: name, affinityPort: port, render: func(r *rules) {
 			p.recall(r, list)
 			p.assign(r, list)
 		}})
@@ -53,11 +53,11 @@ func (f *footprint) addAffinity(p pool) string {
 	parts := split(list)
 	partName := func(job string, i int) string { return p.chainName(fmt.Sprintf("%s-%d-of-%d", job, i+1, len(parts))) }
 	for i, part := range parts {
-		f.chains = append(f.chains,
-			chain{name: partName("recall", i), remembers: port, render: func(r *rules) { p.recall(r, part) }},
-			chain{name: partName("assign", i), remembers: port, render: func(r *rules) { p.assign(r, part) }})
+		objs.chains = append(objs.chains,
+			chain{name: partName("recall", i), affinityPort: port, render: func(r *rules) { p.recall(r, part) }},
+			chain{name: partName("assign", i), affinityPort: port, render: func(r *rules) { p.assign(r, part) }})
 	}
-	return f.addChain(chain{name: name, render: func(r *rules) {
+	return objs.addChain(chain{name: name, render: func(r *rules) {
 		for i := range parts {
 			r.rule().jump(partName("recall", i))
 		}
@@ -71,7 +71,7 @@ func (f *footprint) addAffinity(p pool) string {
 	}})
 }
 
-// split deals endpoints out by their hash, so that each stays in its part while others come and go.
+// split groups endpoints by hash, so that each stays in its part while others come and go.
 func split(list []netip.AddrPort) [][]netip.AddrPort {
 	parts := make([][]netip.AddrPort, 1<<bits.Len(uint(len(list)-1)/affinityPart))
 	for _, endpoint := range list {
@@ -82,19 +82,19 @@ func split(list []netip.AddrPort) [][]netip.AddrPort {
 	return parts
 }
 
-// recall sends a client that holds a ticket to its endpoint, and renews the ticket.
+// recall sends a known client to the endpoint that it used before, and renews its timeout.
 func (p pool) recall(r *rules, list []netip.AddrPort) {
 	for _, endpoint := range list {
-		ticket := r.tickets[ticketKey{p.port.Name, endpoint}]
-		r.rule().holds(ticket).carries(p.port.Protocol).issue(ticket, p.service.Affinity).sendTo(endpoint)
+		id := r.affinityIDs[affinityKey{p.port.Name, endpoint}]
+		r.rule().hasAffinity(id).carries(p.port.Protocol).setAffinity(id, p.service.Affinity).sendTo(endpoint)
 	}
 }
 
-// assign chooses an endpoint evenly, and gives the client its ticket.
+// assign picks an endpoint at random for a new client, and records the choice.
 func (p pool) assign(r *rules, list []netip.AddrPort) {
 	for i, endpoint := range list {
-		ticket := r.tickets[ticketKey{p.port.Name, endpoint}]
-		r.rule().chance(1, len(list)-i).carries(p.port.Protocol).issue(ticket, p.service.Affinity).sendTo(endpoint)
+		id := r.affinityIDs[affinityKey{p.port.Name, endpoint}]
+		r.rule().chance(1, len(list)-i).carries(p.port.Protocol).setAffinity(id, p.service.Affinity).sendTo(endpoint)
 	}
 }
 

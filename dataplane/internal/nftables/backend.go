@@ -1,13 +1,12 @@
 // Package nftables forwards Services with the tables "ip switchyard" and "ip6
 // switchyard". It speaks netlink, runs no program, and touches no other table.
 //
-// The rules are the same for any number of Services (layout.go), and a Service
-// is elements in sets that all share (footprint.go), so most changes write one
-// or two elements. Only affinity and source ranges need chains of their own.
+// The rules are the same for any number of Services (layout.go). A Service is a
+// few elements in shared sets and maps (objects.go, slots.go), so most changes
+// write one or two elements. Only affinity and source ranges add chains.
 //
-// A change goes from footprint.go to picture.go, which works out what differs,
-// then to commit.go, which orders the writes, and writer.go, which sends them.
-// Reading back is survey.go and then compare.go.
+// model.go works out what a change alters, commit.go orders the writes, and
+// writer.go sends them. readback.go reads the table, and compare.go finds drift.
 package nftables
 
 import (
@@ -26,9 +25,10 @@ import (
 
 // Backend implements [backend.Backend] in the network namespace in which it was made.
 type Backend struct {
-	picture *picture
-	// informed says that the picture's belief about the kernel can be relied on.
-	informed bool
+	model *model
+	// needsReadBack is set at the start and after a failed write, when the model
+	// does not know what the kernel holds.
+	needsReadBack bool
 
 	conn   *nfnetlink.Conn
 	writer writer
@@ -42,15 +42,16 @@ var _ backend.Backend = (*Backend)(nil)
 // New returns a Backend, or an error that names what the kernel lacks. It
 // changes nothing in the kernel's rules.
 func New(settings backend.Settings) (*Backend, error) {
-	conn, err := nfnetlink.Open(netfilterFamily(settings.Family))
+	conn, err := nfnetlink.Open(nfnetlink.Family(settings.Family))
 	if err != nil {
 		return nil, fmt.Errorf("nftables mode needs the kernel's netfilter interface (module nfnetlink): %w", err)
 	}
 	b := &Backend{
-		picture: newPicture(settings),
-		conn:    conn,
-		writer:  writer{Batch: conn.NewBatch(), table: tableName, family: settings.Family},
-		log:     settings.Log,
+		model:         newModel(settings),
+		needsReadBack: true,
+		conn:          conn,
+		writer:        writer{Batch: conn.NewBatch(), table: tableName, family: settings.Family},
+		log:           settings.Log,
 		syncFailures: prometheus.NewCounter(prometheus.CounterOpts{
 			Name: "kubeproxy_sync_proxy_rules_nftables_sync_failures_total",
 			Help: "Writes to nftables that failed.",
@@ -60,7 +61,8 @@ func New(settings backend.Settings) (*Backend, error) {
 			Help: "Deletions of unused nftables chains that failed.",
 		}),
 	}
-	if err = probe(conn, settings.Family, features); err == nil {
+	err = probe(conn, settings.Family, features)
+	if err == nil {
 		err = errors.Join(settings.Metrics.Register(b.syncFailures), settings.Metrics.Register(b.cleanupFailures))
 	}
 	if err != nil {
@@ -71,17 +73,19 @@ func New(settings backend.Settings) (*Backend, error) {
 }
 
 // Stage implements [backend.Backend].
-func (b *Backend) Stage(node backend.Node, changes []backend.Change) { b.picture.stage(node, changes) }
+func (b *Backend) Stage(node backend.Node, changes []backend.Change) { b.model.stage(node, changes) }
 
 // ReadBack implements [backend.Backend]. A missing table is one difference, not
 // one for each object in it.
 func (b *Backend) ReadBack(ctx context.Context, intent backend.Intent) ([]backend.Difference, error) {
-	found, err := takeSurvey(ctx, b.conn, b.picture)
+	found, err := listTable(ctx, b.conn, b.model)
 	if err != nil {
 		return nil, fmt.Errorf("reading nftables table %s: %w", tableName, err)
 	}
-	b.informed = b.informed || intent == backend.Repair
-	return b.picture.compare(found, intent), nil
+	if intent == backend.Repair {
+		b.needsReadBack = false
+	}
+	return b.model.compare(found, intent), nil
 }
 
 // Intact implements [backend.Backend].
@@ -89,7 +93,7 @@ func (b *Backend) Intact(context.Context) (bool, error) {
 	hasRules := false
 	table, err := readTable(b.conn)
 	if err == nil {
-		err = b.conn.Dump(unix.NFT_MSG_GETRULE, about(unix.NFTA_RULE_CHAIN, servicesChain), func(nfnetlink.Attrs) { hasRules = true })
+		err = b.conn.Dump(unix.NFT_MSG_GETRULE, request(unix.NFTA_RULE_CHAIN, servicesChain), func(nfnetlink.Attrs) { hasRules = true })
 	}
 	if err != nil && !errors.Is(err, unix.ENOENT) {
 		return false, fmt.Errorf("looking for nftables table %s: %w", tableName, err)
@@ -108,15 +112,16 @@ func Remove(ctx context.Context, family state.Family) error {
 
 // RemoveTable is Remove for a table of any name.
 func RemoveTable(ctx context.Context, family state.Family, name string) error {
-	conn, err := nfnetlink.Open(netfilterFamily(family))
+	conn, err := nfnetlink.Open(nfnetlink.Family(family))
 	if err == nil {
 		defer conn.Close()
-		// Asking tells a kernel without nftables from one that refuses the deletion.
-		if _, err = readTable(conn); name != tableName && errors.Is(err, unix.ENOENT) {
-			err = nil
+		// Reading first tells a kernel without nftables from one that refuses the deletion.
+		_, err = readTable(conn)
+		if name != tableName && errors.Is(err, unix.ENOENT) {
+			err = nil // only our own table is known to be absent
 		}
 	}
-	if errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.EAFNOSUPPORT) || errors.Is(err, unix.EINVAL) {
+	if nfnetlink.Unsupported(err) {
 		return nil
 	}
 	if err == nil {

@@ -15,13 +15,13 @@ import (
 
 // Commit implements [backend.Backend].
 func (b *Backend) Commit(ctx context.Context) error {
-	if b.informed {
+	if !b.needsReadBack {
 		err := b.write(ctx, false)
-		if err == nil || b.informed || ctx.Err() != nil {
+		if err == nil || !b.needsReadBack || ctx.Err() != nil {
 			return err
 		}
-		// Most likely somebody else changed the table. The caller must hear of a
-		// flush, which has let flows begin untranslated.
+		// Most likely another program changed the table. If it was flushed, the caller
+		// must get the error, because flows have begun untranslated in the meantime.
 		if intact, _ := b.Intact(ctx); !intact {
 			return err
 		}
@@ -32,32 +32,32 @@ func (b *Backend) Commit(ctx context.Context) error {
 		return err
 	}
 	err := b.write(ctx, true)
-	if refusal := b.blame(err); refusal != nil {
+	if refusal := b.refuseRejected(err); refusal != nil {
 		return refusal
 	}
 	return err
 }
 
-// write carries out the plan. If it fails part-way, the Backend is no longer informed.
-func (b *Backend) write(ctx context.Context, singly bool) error {
-	pl := b.picture.plan()
-	if refusal := b.oversized(pl); refusal != nil {
+// write sends all that differs. After a failure the kernel may hold any part of it.
+func (b *Backend) write(ctx context.Context, onePerMessage bool) error {
+	pl := b.model.plan()
+	if refusal := b.refuseOversized(pl); refusal != nil {
 		b.syncFailures.Inc()
 		return refusal
 	}
 	w := &b.writer
-	w.restart(ctx, singly)
-	w.apply(b.picture, pl)
+	w.restart(ctx, onePerMessage)
+	w.apply(b.model, pl)
 	if err := w.flush(); err != nil {
-		b.informed = false
+		b.needsReadBack = true
 		b.syncFailures.Inc()
 		return fmt.Errorf("writing nftables table %s: %w", tableName, err)
 	}
-	b.picture.settle(pl)
+	b.model.markWritten(pl)
 
-	// Nothing of ours leads to what is left, so Services are served whether or not
-	// it goes. The next ReadBack finds it if it does not.
-	w.sweep(pl)
+	// No rule of ours leads to the unused objects, so failing to delete them harms no
+	// Service. The next ReadBack finds any that remain.
+	w.deleteUnused(pl)
 	if err := w.flush(); err != nil {
 		b.cleanupFailures.Inc()
 		b.log.Warn("Could not delete unused nftables objects", zap.Error(err))
@@ -65,28 +65,28 @@ func (b *Backend) write(ctx context.Context, singly bool) error {
 	return nil
 }
 
-// apply orders the writes so that packets are served rightly between any two of them.
-func (w *writer) apply(p *picture, pl *plan) {
+// apply orders the writes so that packets are served correctly between any two of them.
+func (w *writer) apply(m *model, pl *plan) {
 	w.repair(pl.repairs)
-	w.addElements(pl.in(hairpins))
-	w.writeChains(p, pl.chains)
+	w.addElements(pl.elements[hairpins])
+	w.writeChains(m, pl.chains)
 	for s := hairpins + 1; s < setCount; s++ {
-		w.addElements(pl.in(s))
+		w.addElements(pl.elements[s])
 	}
-	for s := range setCount {
-		w.deleteElements(pl.in(setCount - 1 - s))
+	for _, edits := range slices.Backward(pl.elements[:]) {
+		w.deleteElements(edits)
 	}
-	for _, a := range pl.aliens {
-		w.step(elementRoom)
-		w.deleteAlien(a)
+	for _, e := range pl.foreign {
+		w.makeRoom(elementRoom)
+		w.deleteForeign(e)
 	}
 }
 
 func (w *writer) repair(r repairs) {
-	if r.misshapen != "" {
+	if r.incompatible != "" {
 		w.deleteTable()
 	}
-	if r.absent || r.dormant || r.misshapen != "" {
+	if r.absent || r.dormant || r.incompatible != "" {
 		w.putTable()
 	}
 	if r.dormant {
@@ -100,58 +100,57 @@ func (w *writer) repair(r repairs) {
 // writeChains commits new chains before anything in use leads to them. A packet
 // sees the rules as they were when it arrived but the elements as they are now,
 // so it could otherwise find a new firewall empty.
-func (w *writer) writeChains(p *picture, edits []chainEdit) {
-	var added, altered []chain
+func (w *writer) writeChains(m *model, edits []chainEdit) {
+	var added, addedBase, altered []chain
 	for _, edit := range edits {
-		if edit.Want.Exists && edit.Held.Exists {
-			altered = append(altered, p.chains[edit.Key])
-		} else if edit.Want.Exists {
-			added = append(added, p.chains[edit.Key])
+		switch c := m.chains[edit.Key]; {
+		case !edit.Want.Exists:
+		case edit.Held.Exists:
+			altered = append(altered, c)
+		case c.hook != hook{}:
+			addedBase = append(addedBase, c)
+		default:
+			added = append(added, c)
 		}
 	}
 	fill := func(c chain) {
-		w.step(chainRoom(c.name, p.contents.Want(c.name).Value))
+		w.makeRoom(chainRoom(c.name, m.digests.Want(c.name).Value))
 		if c.hook != (hook{}) {
 			w.putChain(c)
 		}
 		w.emptyChain(c.name)
-		w.addRules(c.name, p.render(c, p.tickets[c.remembers.service]))
-	}
-	// Base chains come last, when all that they lead to is complete.
-	isBase := func(c chain) bool { return c.hook != hook{} }
-	inner := slices.DeleteFunc(slices.Clone(added), isBase)
-	for _, c := range inner {
-		w.step(chainMessage(c.name))
-		w.putChain(c)
-	}
-	for _, c := range inner {
-		fill(c)
-	}
-	if len(inner) > 0 {
-		_ = w.flush() // the error stays in w.err
+		w.addRules(c.name, m.render(c, m.affinityIDs[c.affinityPort.service]))
 	}
 	for _, c := range added {
-		if isBase(c) {
-			altered = append(altered, c)
-		}
+		w.makeRoom(chainMessage(c.name))
+		w.putChain(c)
 	}
-	for _, c := range altered {
+	for _, c := range added {
+		fill(c)
+	}
+	if len(added) > 0 {
+		_ = w.flush() // the error stays in w.err
+	}
+	// New base chains come last, when all that they lead to is complete.
+	for _, c := range slices.Concat(altered, addedBase) {
 		fill(c)
 	}
 }
 
-func (w *writer) addElements(members []memberEdit, lists []listMove) {
-	for _, edit := range members {
+func (w *writer) addElements(edits elementEdits) {
+	for _, edit := range edits.members {
 		if edit.Want.Exists {
-			if w.step(elementRoom); edit.Held.Exists {
+			w.makeRoom(elementRoom)
+			if edit.Held.Exists {
 				w.deleteElement(edit.Key, 0)
 			}
 			w.addMember(edit.Key, edit.Want.Value)
 		}
 	}
-	for _, l := range lists {
+	for _, l := range edits.lists {
 		for _, f := range l.fills {
-			if w.step(elementRoom); f.occupied {
+			w.makeRoom(elementRoom)
+			if f.occupied {
 				w.deleteElement(l.element, f.slot)
 			}
 			w.addEndpoint(l.element, f.slot, l.next.endpoints[f.endpoint])
@@ -159,52 +158,53 @@ func (w *writer) addElements(members []memberEdit, lists []listMove) {
 	}
 }
 
-func (w *writer) deleteElements(members []memberEdit, lists []listMove) {
-	for _, edit := range members {
+func (w *writer) deleteElements(edits elementEdits) {
+	for _, edit := range edits.members {
 		if !edit.Want.Exists {
-			w.step(elementRoom)
+			w.makeRoom(elementRoom)
 			w.deleteElement(edit.Key, 0)
 		}
 	}
-	for _, l := range lists {
+	for _, l := range edits.lists {
 		for _, slot := range l.vacated {
-			w.step(elementRoom)
+			w.makeRoom(elementRoom)
 			w.deleteElement(l.element, slot)
 		}
 	}
 }
 
-// sweep deletes unwanted chains and sets, which may refer to one another.
-func (w *writer) sweep(pl *plan) {
+// deleteUnused empties chains before it deletes anything, because unused chains
+// and sets may refer to one another.
+func (w *writer) deleteUnused(pl *plan) {
 	unwanted := slices.DeleteFunc(pl.chains, func(edit chainEdit) bool { return edit.Want.Exists })
 	for _, edit := range unwanted {
-		w.step(chainMessage(edit.Key))
+		w.makeRoom(chainMessage(edit.Key))
 		w.emptyChain(edit.Key)
 	}
-	for _, name := range pl.straySets {
-		w.step(chainMessage(name))
+	for _, name := range pl.orphanSets {
+		w.makeRoom(chainMessage(name))
 		w.deleteSet(name)
 	}
 	for _, edit := range unwanted {
-		w.step(chainMessage(edit.Key))
+		w.makeRoom(chainMessage(edit.Key))
 		w.deleteChain(edit.Key)
 	}
 }
 
-// oversized refuses the Services that have a chain too long for one transaction.
-func (b *Backend) oversized(pl *plan) backend.Refusal {
+// refuseOversized refuses the Services that have a chain too long for one transaction.
+func (b *Backend) refuseOversized(pl *plan) backend.Refusal {
 	faults := map[object]error{}
 	for _, edit := range pl.chains {
 		if err := b.conn.Reserve(chainRoom(edit.Key, edit.Want.Value)); errors.Is(err, unix.EMSGSIZE) {
 			faults[object{chain: edit.Key}] = err
 		}
 	}
-	return b.picture.refuse(faults)
+	return b.model.refuse(faults)
 }
 
-// blame returns the Services at fault for a write that was sent singly, if the
-// kernel objected to what they asked for rather than to its own state.
-func (b *Backend) blame(err error) backend.Refusal {
+// refuseRejected refuses the Services whose objects the kernel called invalid. The
+// write must have had one element per message, so that each error names its object.
+func (b *Backend) refuseRejected(err error) backend.Refusal {
 	r, ok := errors.AsType[rejected](err)
 	if !ok {
 		return nil
@@ -216,18 +216,20 @@ func (b *Backend) blame(err error) backend.Refusal {
 			faults[r.subject(fault)] = fault.Errno
 		}
 	}
-	return b.picture.refuse(faults)
+	return b.model.refuse(faults)
 }
 
-// refuse returns nil unless every faulty object is some Service's.
-func (p *picture) refuse(faults map[object]error) backend.Refusal {
+// refuse returns the Services that use the faulty objects. It returns nil if some
+// object is used by no Service, because isolating Services would then not help.
+func (m *model) refuse(faults map[object]error) backend.Refusal {
 	if len(faults) == 0 {
 		return nil
 	}
 	refusal, owned := backend.Refusal{}, map[object]bool{}
-	p.eachUser(func(service state.Name, o object) {
+	m.eachUser(func(service state.Name, o object) {
 		if err := faults[o]; err != nil {
-			refusal[service], owned[o] = fmt.Errorf("nftables %s: %w", o, err), true
+			refusal[service] = fmt.Errorf("nftables %s: %w", o, err)
+			owned[o] = true
 		}
 	})
 	if len(owned) < len(faults) {

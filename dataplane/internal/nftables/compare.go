@@ -9,54 +9,55 @@ import (
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
-// compare returns how a survey differs from what is staged. With Repair, the
-// survey becomes what the kernel is believed to hold.
-func (p *picture) compare(found survey, intent backend.Intent) []backend.Difference {
+// compare returns how a listing differs from what is staged. With Repair, the
+// listing becomes what the kernel is believed to hold.
+func (m *model) compare(found listing, intent backend.Intent) []backend.Difference {
 	if intent == backend.Repair {
-		p.adoptTickets(found.tickets)
-		p.adoptLists(found.lists)
-		p.repairs = found.repairs
+		m.adoptAffinityIDs(found.affinityIDs)
+		m.adoptLists(found.lists)
+		m.repairs = found.repairs
 	}
-	chains := make(map[string]contents, len(found.chains))
-	for name, sound := range found.chains {
-		if chains[name] = (contents{}); sound {
-			chains[name] = p.contents.Want(name).Value
+	chains := make(map[string]chainDigest, len(found.chains))
+	for name, matches := range found.chains {
+		chains[name] = chainDigest{}
+		if matches {
+			chains[name] = m.digests.Want(name).Value
 		}
 	}
-	chainEdits, memberEdits := p.contents.Compare(chains, intent), p.members.Compare(found.members, intent)
+	chainEdits, memberEdits := m.digests.Compare(chains, intent), m.members.Compare(found.members, intent)
 
-	table := "table " + [...]string{state.IPv4: "ip ", state.IPv6: "ip6 "}[p.layout.family] + tableName
+	table := "table " + [...]string{state.IPv4: "ip ", state.IPv6: "ip6 "}[m.layout.family] + tableName
 	switch {
 	case found.absent:
 		return []backend.Difference{{Object: table, Drift: backend.Missing}}
-	case found.misshapen != "":
-		return []backend.Difference{{Object: found.misshapen, Drift: backend.Altered}}
+	case found.incompatible != "":
+		return []backend.Difference{{Object: found.incompatible, Drift: backend.Altered}}
 	}
 
-	flaws := map[object]backend.Drift{}
+	drifts := map[object]backend.Drift{}
 	for _, edit := range chainEdits {
-		flaws[object{chain: edit.Key}] = edit.Drift()
+		drifts[object{chain: edit.Key}] = edit.Drift()
 	}
 	for _, edit := range memberEdits {
-		flaws[object{element: edit.Key}] = edit.Drift()
+		drifts[object{element: edit.Key}] = edit.Drift()
 	}
-	for e, l := range p.lists {
+	for e, l := range m.lists {
 		if _, exists := found.lists[e]; !exists && len(l.want) > 0 {
-			flaws[object{element: e}] = backend.Missing
+			drifts[object{element: e}] = backend.Missing
 		}
 	}
 	for e, held := range found.lists {
-		if want := p.wanted(e); !held.fits(want) {
-			flaws[object{element: e}] = held.moveTo(want).flaw()
+		if want := m.wanted(e); !held.fits(want) {
+			drifts[object{element: e}] = held.moveTo(want).drift()
 		}
 	}
-	return append(found.differences(table), p.attribute(flaws)...)
+	return append(found.differences(table), m.attribute(drifts)...)
 }
 
 func (r repairs) differences(table string) []backend.Difference {
 	var all []backend.Difference
-	add := func(object string, flaw backend.Drift) {
-		all = append(all, backend.Difference{Object: object, Drift: flaw})
+	add := func(object string, drift backend.Drift) {
+		all = append(all, backend.Difference{Object: object, Drift: drift})
 	}
 	if r.dormant {
 		add(table, backend.Altered)
@@ -64,30 +65,32 @@ func (r repairs) differences(table string) []backend.Difference {
 	for _, s := range r.missingSets {
 		add(s.String(), backend.Missing)
 	}
-	for _, name := range r.straySets {
+	for _, name := range r.orphanSets {
 		add("set "+name, backend.Orphan)
 	}
-	for _, a := range r.aliens {
+	for _, a := range r.foreign {
 		add("an element of "+a.set.String(), backend.Orphan)
 	}
 	return all
 }
 
-// attribute reports each flaw for every Service that needs the object, or else for none.
-func (p *picture) attribute(flaws map[object]backend.Drift) []backend.Difference {
-	if len(flaws) == 0 {
+// attribute reports each drifted object once for every Service that uses it, or
+// once with no Service if none does.
+func (m *model) attribute(drifts map[object]backend.Drift) []backend.Difference {
+	if len(drifts) == 0 {
 		return nil
 	}
 	var all []backend.Difference
 	lastUser := map[object]state.Name{}
-	p.eachUser(func(service state.Name, o object) {
-		if flaw, flawed := flaws[o]; flawed && lastUser[o] != service {
-			all, lastUser[o] = append(all, backend.Difference{Service: service, Object: o.String(), Drift: flaw}), service
+	m.eachUser(func(service state.Name, o object) {
+		if drift, drifted := drifts[o]; drifted && lastUser[o] != service {
+			all = append(all, backend.Difference{Service: service, Object: o.String(), Drift: drift})
+			lastUser[o] = service
 		}
 	})
-	for o, flaw := range flaws {
+	for o, drift := range drifts {
 		if lastUser[o] == "" {
-			all = append(all, backend.Difference{Object: o.String(), Drift: flaw})
+			all = append(all, backend.Difference{Object: o.String(), Drift: drift})
 		}
 	}
 	slices.SortFunc(all, func(a, b backend.Difference) int {
@@ -96,40 +99,43 @@ func (p *picture) attribute(flaws map[object]backend.Drift) []backend.Difference
 	return all
 }
 
-func (p *picture) wanted(e element) []netip.AddrPort {
-	if l := p.lists[e]; l != nil {
+func (m *model) wanted(e element) []netip.AddrPort {
+	if l := m.lists[e]; l != nil {
 		return l.want
 	}
 	return nil
 }
 
-func (p *picture) adoptLists(found map[element]placement) {
+func (m *model) adoptLists(found map[element]placement) {
 	for e := range found {
-		if p.lists[e] == nil {
-			p.lists[e] = &list{}
+		if m.lists[e] == nil {
+			m.lists[e] = &slotList{}
 		}
 	}
-	p.unsettled = nil
-	for e, l := range p.lists {
-		if l.held = found[e]; len(l.want) == 0 || !l.held.fits(l.want) {
-			p.unsettle(e)
+	m.dirty = nil
+	for e, l := range m.lists {
+		l.held = found[e]
+		if len(l.want) == 0 || !l.held.fits(l.want) {
+			m.markDirty(e)
 		}
 	}
 }
 
-func (p *picture) adoptTickets(found map[state.Name]tickets) {
+// adoptAffinityIDs keeps the kernel's IDs, so that clients keep their endpoints over a restart.
+func (m *model) adoptAffinityIDs(found map[state.Name]affinityIDs) {
 	changed := map[state.Name]bool{}
 	for service, theirs := range found {
-		ours := p.tickets[service]
-		for key, ticket := range theirs {
-			if issued, wanted := ours[key]; wanted && issued != ticket {
-				ours[key], changed[service] = ticket, true
+		ours := m.affinityIDs[service]
+		for key, id := range theirs {
+			if assigned, wanted := ours[key]; wanted && assigned != id {
+				ours[key] = id
+				changed[service] = true
 			}
 		}
 	}
-	for _, c := range p.chains {
-		if changed[c.remembers.service] {
-			p.measure(c)
+	for _, c := range m.chains {
+		if changed[c.affinityPort.service] {
+			m.updateDigest(c)
 		}
 	}
 }

@@ -52,8 +52,8 @@ var subject = backendtest.Subject{
 		own("an endpoint too many", backend.Altered, "add element $table endpoints-1 { $frontend . 4294967295 : $spare . 1 }"),
 		own("a deleted frontend", backend.Missing, "delete element $table internal-frontends { $frontend }"),
 		own("a deleted ClusterIP", backend.Missing, "delete element $table cluster-ips { $clusterIP }"),
-		shared("a stray endpoint", backend.Orphan, "add element $table endpoints-1 { $spare . udp . 9 . 0 : $spare . 1 }"),
-		shared("a stray verdict", backend.Orphan, "add element $table detours { $frontend : drop }"),
+		shared("an orphan endpoint", backend.Orphan, "add element $table endpoints-1 { $spare . udp . 9 . 0 : $spare . 1 }"),
+		shared("an orphan verdict", backend.Orphan, "add element $table detours { $frontend : drop }"),
 		shared("a lopsided hairpin", backend.Orphan, "add element $table hairpins { $spare . $clusterIP }"),
 		shared("a catch-all element", backend.Orphan, "add element $table cluster-ips { * }"),
 		shared("a flushed table", backend.Altered, "flush table $table"),
@@ -68,14 +68,14 @@ var subject = backendtest.Subject{
 		shared("a set of another type", backend.Altered,
 			"flush chain $table postrouting; delete set $table hairpins\n\nadd set $table hairpins { type inet_service; }"),
 		shared("a dormant table", backend.Altered, "add table $table { flags dormant; }"),
-		shared("strays that refer to one another", backend.Orphan, `
+		shared("orphans that refer to one another", backend.Orphan, `
 			add chain $table one; add chain $table two; add map $table odd { type inet_service : verdict; }
 			add element $table odd { 1 : jump two }; add rule $table one tcp dport vmap @odd; add rule $table two jump pick`),
 	},
 }
 
-func own(name string, flaw backend.Drift, script string) backendtest.Damage {
-	return backendtest.Damage{Name: name, Drift: flaw, Do: func(t testing.TB, family state.Family, victim *state.Service) {
+func own(name string, drift backend.Drift, script string) backendtest.Damage {
+	return backendtest.Damage{Name: name, Drift: drift, Do: func(t testing.TB, family state.Family, victim *state.Service) {
 		script := strings.NewReplacer(
 			"$frontend", fmt.Sprint(victim.ClusterIP, " . tcp . 80"),
 			"$clusterIP", victim.ClusterIP.String(),
@@ -87,8 +87,8 @@ func own(name string, flaw backend.Drift, script string) backendtest.Damage {
 	}}
 }
 
-func shared(name string, flaw backend.Drift, script string) backendtest.Damage {
-	damage := own(name, flaw, script)
+func shared(name string, drift backend.Drift, script string) backendtest.Damage {
+	damage := own(name, drift, script)
 	damage.Shared = true
 	return damage
 }

@@ -10,11 +10,10 @@ import (
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
-// This file has the kernel's own instructions, from which rules.go builds
-// statements. Each is written as the kernel gives it back, so that comparing a
-// rule needs no decoding.
+// This file has the kernel's expressions, from which rules.go builds rules. Each
+// is encoded exactly as the kernel lists it, so rules are compared without decoding.
 
-// key loads a set's key into the registers. A number in it is a draw.
+// key loads a set's key into the registers. Its number field is random, from offset up.
 func (r *rules) key(s set, modulus, offset uint32) *rules {
 	var at uint32
 	for _, f := range sets[s].key {
@@ -28,8 +27,8 @@ func (r *rules) key(s set, modulus, offset uint32) *rules {
 	return r
 }
 
-// register names the register that starts at a byte. The kernel reports every
-// fourth by an older name.
+// register returns the register that starts at a byte offset. The kernel lists
+// every fourth 32-bit register under the name of the 128-bit one that it begins.
 func register(at uint32) uint32 {
 	if at%16 == 0 {
 		return unix.NFT_REG_1 + at/16
@@ -86,7 +85,7 @@ func (r *rules) changeMark(and, xor uint32) *rules {
 }
 
 func (r *rules) dnat(portRegister uint32) {
-	r.expression("nat").arg(unix.NFTA_NAT_TYPE, unix.NFT_NAT_DNAT).arg(unix.NFTA_NAT_FAMILY, uint32(netfilterFamily(r.family))).
+	r.expression("nat").arg(unix.NFTA_NAT_TYPE, unix.NFT_NAT_DNAT).arg(unix.NFTA_NAT_FAMILY, uint32(nfnetlink.Family(r.family))).
 		arg(unix.NFTA_NAT_REG_ADDR_MIN, unix.NFT_REG_1).arg(unix.NFTA_NAT_REG_PROTO_MIN, portRegister).end()
 }
 
@@ -135,34 +134,31 @@ func putVerdict(b *nfnetlink.Builder, kind uint16, code int32, chain string) {
 
 func hostOrder(value uint32) []byte { return binary.NativeEndian.AppendUint32(nil, value) }
 
-func netfilterFamily(family state.Family) uint8 {
-	return [...]uint8{state.IPv4: unix.NFPROTO_IPV4, state.IPv6: unix.NFPROTO_IPV6}[family]
-}
-
 // sameLists reports whether two lists are as long as each other, and match item by item.
 func sameLists(ours, theirs nfnetlink.Attrs, match func(ours, theirs nfnetlink.Attrs) bool) bool {
 	for our := range ours.Values() {
-		var their nfnetlink.Attrs
-		if their, theirs = theirs.Cut(); their == nil || !match(our, their) {
+		their, rest := theirs.Cut()
+		if their == nil || !match(our, their) {
 			return false
 		}
+		theirs = rest
 	}
 	return len(theirs) == 0
 }
 
 // sameRules reports whether the kernel's rules are those that we rendered.
 func sameRules(ours, theirs nfnetlink.Attrs) bool {
-	return sameLists(ours, theirs, func(our, their nfnetlink.Attrs) bool { return sameLists(our, their, nfnetlink.Attrs.Within) })
+	return sameLists(ours, theirs, func(our, their nfnetlink.Attrs) bool { return sameLists(our, their, nfnetlink.Attrs.SubsetOf) })
 }
 
-// parseTicket finds the endpoint that a rule sends to, and the ticket that it issues.
-func parseTicket(rule nfnetlink.Attrs) (endpoint netip.AddrPort, ticket uint32) {
+// parseAffinityRule returns the endpoint that a rule sends to, and its affinity ID.
+func parseAffinityRule(rule nfnetlink.Attrs) (endpoint netip.AddrPort, id uint32) {
 	var addr netip.Addr
 	for item := range rule.Values() {
 		arguments := item.Get(unix.NFTA_EXPR_DATA)
 		switch item.Get(unix.NFTA_EXPR_NAME).Text() {
 		case "numgen":
-			ticket = arguments.Get(unix.NFTA_NG_OFFSET).Uint32()
+			id = arguments.Get(unix.NFTA_NG_OFFSET).Uint32()
 		case "immediate":
 			if value := arguments.Get(unix.NFTA_IMMEDIATE_DATA).Get(unix.NFTA_DATA_VALUE); len(value) == 2 {
 				endpoint = netip.AddrPortFrom(addr, binary.BigEndian.Uint16(value))
@@ -171,5 +167,5 @@ func parseTicket(rule nfnetlink.Attrs) (endpoint netip.AddrPort, ticket uint32) 
 			}
 		}
 	}
-	return endpoint, ticket
+	return endpoint, id
 }

@@ -71,7 +71,7 @@ func TestOnlyTheServiceThatTheKernelRejectsIsRefused(t *testing.T) {
 	})
 }
 
-func TestCommitMendsWhatMadeItFail(t *testing.T) {
+func TestCommitRepairsWhatMadeItFail(t *testing.T) {
 	inEachFamily(t, func(t *testing.T, family state.Family) {
 		victim := backendtest.Victim(family)
 		c := startCounted(t, family, victim)
@@ -130,11 +130,11 @@ func TestAChainThatCannotBeDeletedFailsNoService(t *testing.T) {
 		_, err := c.ReadBack(t.Context(), backend.Repair)
 		must(t, err)
 		must(t, c.Commit(t.Context()))
-		backendtest.ExpectInSync(t, c, "after mending")
+		backendtest.ExpectInSync(t, c, "after repairing")
 	})
 }
 
-func TestAnAlteredAffinityRuleIsLaidToItsService(t *testing.T) {
+func TestAnAlteredAffinityRuleIsReportedForItsService(t *testing.T) {
 	inEachFamily(t, func(t *testing.T, family state.Family) {
 		pinned := backendtest.Victim(family)
 		pinned.Affinity = time.Hour
@@ -151,7 +151,7 @@ func TestAnAlteredAffinityRuleIsLaidToItsService(t *testing.T) {
 				t.Errorf("after changing %q, ReadBack found %#v", edit[0], found)
 			}
 			must(t, c.Commit(t.Context()))
-			backendtest.ExpectInSync(t, c, "after mending")
+			backendtest.ExpectInSync(t, c, "after repairing")
 		}
 	})
 }
@@ -170,7 +170,7 @@ func TestIntactNoticesATableThatNoLongerWorks(t *testing.T) {
 
 func TestAMissingFeatureIsNamedAndNothingIsTouched(t *testing.T) {
 	inEachFamily(t, func(t *testing.T, family state.Family) {
-		conn, err := nfnetlink.Open(netfilterFamily(family))
+		conn, err := nfnetlink.Open(nfnetlink.Family(family))
 		must(t, err)
 		defer conn.Close()
 		unknown := feature{"time travel", func(r *rules) { r.rule().expression("time-travel").end() }}

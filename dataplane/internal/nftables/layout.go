@@ -32,8 +32,8 @@ type chain struct {
 	name   string
 	hook   hook // zero unless it is a base chain
 	render func(*rules)
-	// remembers is the port whose tickets the rules hold, if they hold any.
-	remembers portName
+	// affinityPort is the port whose affinity IDs the rules contain, if they contain any.
+	affinityPort portName
 }
 
 // hook is where a base chain sees packets. All of ours are NAT chains, which
@@ -51,8 +51,9 @@ const (
 	unclaimedPriority = destNATPriority + 10
 )
 
-// side is the objects for frontends with one form of key.
-type side struct {
+// frontendClass is the sets and chains for frontends that are looked up in one way:
+// by address and port, or, for NodePorts, by port alone.
+type frontendClass struct {
 	chain                               string
 	frontends, localPolicy, noEndpoints set
 	// usual has each frontend's endpoints. local has those for outside clients
@@ -61,22 +62,22 @@ type side struct {
 }
 
 var (
-	addressSide = &side{
+	addressClass = &frontendClass{
 		"external", externalFrontends, localPolicy, noEndpoints,
 		picker{"pick", detours, endpoints, addressShards},
 		picker{"pick-local", localDetours, localEndpoints, 1},
 	}
-	nodePortSide = &side{
+	nodePortClass = &frontendClass{
 		"nodeport", nodePortFrontends, nodePortLocalPolicy, nodePortNoEndpoints,
 		picker{"pick-nodeport", nodePortDetours, nodePortEndpoints, nodePortShards},
 		picker{"pick-nodeport-local", nodePortLocalDetours, nodePortLocalEndpoints, 1},
 	}
 )
 
-// frame returns the objects that do not depend on Services.
-func (l layout) frame() footprint {
+// fixedObjects returns the objects that do not depend on Services.
+func (l layout) fixedObjects() objects {
 	leadTo := func(target string) func(*rules) { return func(r *rules) { r.rule().goTo(target) } }
-	f := footprint{chains: []chain{
+	objs := objects{chains: []chain{
 		{name: "prerouting", hook: hook{unix.NF_INET_PRE_ROUTING, destNATPriority}, render: leadTo(servicesChain)},
 		{name: "output", hook: hook{unix.NF_INET_LOCAL_OUT, destNATPriority}, render: leadTo(servicesChain)},
 		{name: "prerouting-late", hook: hook{unix.NF_INET_PRE_ROUTING, unclaimedPriority}, render: leadTo(unclaimedChain)},
@@ -86,29 +87,30 @@ func (l layout) frame() footprint {
 		{name: internalChain, render: l.internal},
 		{name: unclaimedChain, render: l.unclaimed},
 	}}
-	for _, s := range []*side{addressSide, nodePortSide} {
-		f.chains = append(f.chains, chain{name: s.chain, render: func(r *rules) { l.external(r, s) }})
-		f.chains = slices.Concat(f.chains, s.usual.chains(s.noEndpoints), s.local.chains(s.noEndpoints))
+	for _, class := range []*frontendClass{addressClass, nodePortClass} {
+		objs.chains = append(objs.chains, chain{name: class.chain, render: func(r *rules) { l.external(r, class) }})
+		objs.chains = slices.Concat(objs.chains, class.usual.chains(class.noEndpoints), class.local.chains(class.noEndpoints))
 	}
 	if !l.node.NodePortsEverywhere {
 		for _, addr := range l.node.NodePortAddrs {
-			f.add(addrElement(nodePortAddrs, addr), "")
+			objs.add(addrElement(nodePortAddrs, addr), "")
 		}
 	}
-	return f
+	return objs
 }
 
 var loopback = [...]netip.Prefix{state.IPv4: netip.MustParsePrefix("127.0.0.0/8"), state.IPv6: netip.MustParsePrefix("::1/128")}
 
 func (l layout) services(r *rules) {
 	r.rule().in(internalFrontends).goTo(internalChain)
-	r.rule().in(externalFrontends).goTo(addressSide.chain)
-	if r.rule().in(nodePortFrontends); l.node.NodePortsEverywhere {
+	r.rule().in(externalFrontends).goTo(addressClass.chain)
+	r.rule().in(nodePortFrontends)
+	if l.node.NodePortsEverywhere {
 		r.address(destAddr, isNot, loopback[l.family]).local(destAddr, is)
 	} else {
 		r.in(nodePortAddrs)
 	}
-	r.goTo(nodePortSide.chain)
+	r.goTo(nodePortClass.chain)
 }
 
 func (l layout) internal(r *rules) {
@@ -118,22 +120,22 @@ func (l layout) internal(r *rules) {
 	case l.node.Pods.Exists():
 		l.fromPod(r.rule(), isNot).mark(l.masqueradeMark)
 	default:
-		// A node that holds a ClusterIP, as it does beside a kube-proxy in IPVS mode, dials it from that same address.
+		// Beside a kube-proxy in IPVS mode the node holds the ClusterIPs, and uses one as its source address.
 		r.rule().comesFrom(clusterIPs).mark(l.masqueradeMark)
 	}
-	r.rule().goTo(addressSide.usual.chain)
+	r.rule().goTo(addressClass.usual.chain)
 }
 
-func (l layout) external(r *rules, s *side) {
-	if s == addressSide {
+func (l layout) external(r *rules, class *frontendClass) {
+	if class == addressClass {
 		r.rule().follow(firewalls)
 	}
-	r.rule().notIn(s.localPolicy).mark(l.masqueradeMark).goTo(s.usual.chain)
+	r.rule().notIn(class.localPolicy).mark(l.masqueradeMark).goTo(class.usual.chain)
 	if l.node.Pods.Exists() {
-		l.fromPod(r.rule(), is).goTo(s.usual.chain)
+		l.fromPod(r.rule(), is).goTo(class.usual.chain)
 	}
-	r.rule().local(sourceAddr, is).mark(l.masqueradeMark).goTo(s.usual.chain)
-	r.rule().goTo(s.local.chain)
+	r.rule().local(sourceAddr, is).mark(l.masqueradeMark).goTo(class.usual.chain)
+	r.rule().goTo(class.local.chain)
 }
 
 func (l layout) fromPod(r *rules, op comparison) *rules {
@@ -149,8 +151,8 @@ func (l layout) fromPod(r *rules, op comparison) *rules {
 	}
 }
 
-// unclaimed spares addresses that the node holds: something else serves those,
-// such as a DNS cache, or IPVS while we take over from it.
+// unclaimed rejects unknown ports of ClusterIPs, and drops traffic to unallocated ones.
+// It spares addresses that the node holds, since a DNS cache or IPVS may serve those.
 func (l layout) unclaimed(r *rules) {
 	r.rule().in(clusterIPs).local(destAddr, isNot).reject()
 	for _, prefix := range l.node.ServiceCIDRs {

@@ -56,7 +56,7 @@ func TestListingLoadsAgainUnchanged(t *testing.T) {
 			}
 			for node := g.Node(); node.Equal(g.Node()); {
 				node, changes := g.Edit()
-				if !node.Equal(b.(*Backend).picture.layout.node) {
+				if !node.Equal(b.(*Backend).model.layout.node) {
 					changes = append(changes, unchanged(large, pinned, odd)...)
 				}
 				b.Stage(node, changes)
@@ -89,7 +89,7 @@ func TestTableReadsAsIntended(t *testing.T) {
 		b, err := New(backendtest.Settings(state.IPv4))
 		must(t, err)
 		defer b.Close()
-		b.picture.lastTicket = 1000
+		b.model.lastAffinityID = 1000
 		b.Stage(backendtest.Node(state.IPv4), backendtest.Created(web, pinned))
 		must(t, b.Commit(t.Context()))
 

@@ -20,7 +20,7 @@ import (
 )
 
 const (
-	patience = 10 * time.Second
+	timeout = 10 * time.Second
 	// silence is how long a probe waits when it expects no answer.
 	silence = 300 * time.Millisecond
 
@@ -32,21 +32,21 @@ const (
 	portCount = 100
 )
 
-// stage is a node that runs a Backend, with one pod, a second node with
+// testbed is a node that runs a Backend, with one pod, a second node with
 // another, and a client outside. It forwards one Service, over TCP and UDP.
-type stage struct {
+type testbed struct {
 	*testing.T
 	family        state.Family
 	node          *lab.Node
 	local, remote *lab.Pod
 	outside       *lab.Host
 
-	backend backend.Backend
-	facts   backend.Node
-	service *state.Service
+	backend  backend.Backend
+	nodeInfo backend.Node
+	service  *state.Service
 }
 
-func onStage(t *testing.T, test func(*stage)) {
+func onTestbed(t *testing.T, test func(*testbed)) {
 	for _, family := range state.Families {
 		t.Run(family.String(), func(t *testing.T) {
 			l, err := lab.New()
@@ -56,7 +56,7 @@ func onStage(t *testing.T, test func(*stage)) {
 			for i := range ports {
 				ports[i] = firstPort + uint16(i)
 			}
-			s := &stage{T: t, family: family}
+			s := &testbed{T: t, family: family}
 			s.node, err = l.AddNode("node")
 			must(t, err)
 			other, err := l.AddNode("other")
@@ -68,7 +68,7 @@ func onStage(t *testing.T, test func(*stage)) {
 			s.outside, err = l.AddHost("outside")
 			must(t, err)
 			must(t, s.outside.RouteVia(s.node.Host))
-			s.facts = backend.Node{
+			s.nodeInfo = backend.Node{
 				Addr: s.node.IP[family], PodCIDR: s.node.PodRange[family], Pods: backend.PodDetector{CIDR: lab.PodRange[family]},
 				NodePortAddrs: []netip.Addr{s.node.IP[family]}, ServiceCIDRs: []netip.Prefix{lab.ServiceRange[family]},
 			}
@@ -79,25 +79,25 @@ func onStage(t *testing.T, test func(*stage)) {
 	}
 }
 
-func (s *stage) restart() {
+func (s *testbed) restart() {
 	if s.backend != nil {
 		must(s, s.backend.Close())
 	}
 	must(s, s.node.Net.Do(func() error {
-		s.backend, _ = subject.Start(s, s.facts, []*state.Service{s.service})
+		s.backend, _ = subject.Start(s, s.nodeInfo, []*state.Service{s.service})
 		return nil
 	}))
 }
 
 // on returns a pod's first endpoints.
-func (s *stage) on(pod *lab.Pod, count int) (list []netip.AddrPort) {
+func (s *testbed) on(pod *lab.Pod, count int) (list []netip.AddrPort) {
 	for i := range count {
 		list = append(list, netip.AddrPortFrom(pod.IP[s.family], firstPort+uint16(i)))
 	}
 	return list
 }
 
-func (s *stage) build(list []netip.AddrPort, adjust func(*state.Service)) *state.Service {
+func (s *testbed) build(list []netip.AddrPort, adjust func(*state.Service)) *state.Service {
 	service := &state.Service{Name: "test/web", Addresses: state.Addresses{
 		ClusterIP: lab.ServiceRange.Nth(5)[s.family], LoadBalancerIPs: []netip.Addr{lab.LoadBalancerRange.Nth(6)[s.family]},
 	}}
@@ -115,32 +115,32 @@ func (s *stage) build(list []netip.AddrPort, adjust func(*state.Service)) *state
 	return service
 }
 
-func (s *stage) serve(list []netip.AddrPort, adjust func(*state.Service)) {
+func (s *testbed) serve(list []netip.AddrPort, adjust func(*state.Service)) {
 	old := s.service
 	s.service = s.build(list, adjust)
-	s.backend.Stage(s.facts, []backend.Change{{Old: old, New: s.service}})
+	s.backend.Stage(s.nodeInfo, []backend.Change{{Old: old, New: s.service}})
 	must(s, s.backend.Commit(s.Context()))
 }
 
-func (s *stage) clusterIP(p lab.Protocol) lab.Target { return p.To(s.service.ClusterIP, servicePort) }
-func (s *stage) nodePort(p lab.Protocol) lab.Target  { return p.To(s.facts.Addr, nodePort) }
-func (s *stage) balancer(p lab.Protocol) lab.Target {
+func (s *testbed) clusterIP(p lab.Protocol) lab.Target { return p.To(s.service.ClusterIP, servicePort) }
+func (s *testbed) nodePort(p lab.Protocol) lab.Target  { return p.To(s.nodeInfo.Addr, nodePort) }
+func (s *testbed) balancer(p lab.Protocol) lab.Target {
 	return p.To(s.service.LoadBalancerIPs[0], servicePort)
 }
 
 // reach returns the endpoint that answers.
-func (s *stage) reach(from *lab.Host, target lab.Target) netip.AddrPort {
+func (s *testbed) reach(from *lab.Host, target lab.Target) netip.AddrPort {
 	s.Helper()
-	result := from.Probe(target, patience)
+	result := from.Probe(target, timeout)
 	must(s, result.Err)
 	pod := map[string]*lab.Pod{s.local.Name: s.local, s.remote.Name: s.remote}[result.Server]
 	return netip.AddrPortFrom(pod.IP[s.family], result.Port)
 }
 
 // expect takes "refused", "dropped", or a pod's name and then "kept" or "masqueraded".
-func (s *stage) expect(from *lab.Host, target lab.Target, want string) {
+func (s *testbed) expect(from *lab.Host, target lab.Target, want string) {
 	s.Helper()
-	wait := patience
+	wait := timeout
 	if want == string(lab.Dropped) {
 		wait = silence
 	}
@@ -158,7 +158,7 @@ func externalLocal(service *state.Service) { service.ExternalLocal = true }
 func sticky(service *state.Service)        { service.Affinity = time.Hour }
 
 func TestPoliciesChooseEndpointAndSource(t *testing.T) {
-	onStage(t, func(s *stage) {
+	onTestbed(t, func(s *testbed) {
 		pod := s.local.Host
 		for _, target := range []lab.Target{s.clusterIP(lab.TCP), s.nodePort(lab.UDP), s.balancer(lab.TCP)} {
 			s.expect(pod, target, "refused")
@@ -197,7 +197,7 @@ func TestPoliciesChooseEndpointAndSource(t *testing.T) {
 }
 
 func TestEveryEndpointGetsItsShare(t *testing.T) {
-	onStage(t, func(s *stage) {
+	onTestbed(t, func(s *testbed) {
 		for _, count := range []int{2, 3, 9, 16, 17, 33, 5} {
 			s.serve(s.on(s.remote, count), nil)
 			const share = 100
@@ -239,7 +239,7 @@ func TestRepeatedDrawsAreNearlyFair(t *testing.T) {
 }
 
 func TestNoConnectionFailsDuringChanges(t *testing.T) {
-	onStage(t, func(s *stage) {
+	onTestbed(t, func(s *testbed) {
 		s.serve(s.on(s.local, 1), nil)
 		// UDP sends nothing twice, so one packet that goes astray is a failure.
 		var streams []*lab.Traffic
@@ -275,7 +275,7 @@ func TestNoConnectionFailsDuringChanges(t *testing.T) {
 }
 
 func TestAffinityFollowsTheEndpoint(t *testing.T) {
-	onStage(t, func(s *stage) {
+	onTestbed(t, func(s *testbed) {
 		all := s.on(s.remote, portCount)
 		var chosen netip.AddrPort
 		expectChosen := func(when string) {
@@ -323,7 +323,7 @@ func TestAffinityFollowsTheEndpoint(t *testing.T) {
 }
 
 func TestAffinitySpreadsNewClients(t *testing.T) {
-	onStage(t, func(s *stage) {
+	onTestbed(t, func(s *testbed) {
 		for _, count := range []int{4, 40} {
 			s.serve(s.on(s.remote, count), sticky)
 			tally := map[netip.AddrPort]int{}

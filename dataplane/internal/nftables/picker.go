@@ -7,10 +7,10 @@ import (
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
-// picker is a chain that chooses an endpoint, with its maps.
+// picker is a chain that picks one of a frontend's endpoints, with the maps that it uses.
 type picker struct {
 	chain string
-	// detours has the few frontends that the chain cannot serve by itself.
+	// detours sends a frontend with affinity, or with many endpoints, to another chain.
 	detours    set
 	firstShard set
 	shards     uint8 // a power of two
@@ -19,23 +19,20 @@ type picker struct {
 // smallDraw is the most endpoints that a picker's own chain chooses among.
 const smallDraw = 16
 
-// A frontend's N endpoints fill slots 0 to N-1 of a map, and the rules do not
-// know N. They draw a slot, and draw again if it is empty. Any draw that covers
-// all N slots is fair, so only the chance of getting as far as one that does not
-// skews the result: by under 0.2% of an endpoint's share.
-//
-// A change in N thus writes one element. Were there a chain for each N, it would
-// also write a verdict, for which the kernel checks every other verdict again.
+// smallDraws lists, rule by rule, how many slots a picker draws from (see slots.go).
+// A draw that covers all of a frontend's slots is fair. Few packets miss often
+// enough to reach one that does not, so an endpoint's share is off by under 0.2%.
 //
 // The last draw is repeated because, on older kernels, a lookup that coincides
 // with a commit can miss both an old element and its replacement.
 var smallDraws = [...]uint32{16, 16, 16, 16, 16, 16, 16, 16, 8, 8, 8, 8, 4, 4, 4, 2, 1, 1}
 
-// largeDraws is how often a draw is made that hits more than half the time.
+// largeDraws is how often a large chain draws. Each draw hits more than half the time.
 const largeDraws = 10
 
-// chains never let a packet out untranslated. A detour is a jump, so a packet
-// that meets one just as a commit adds or removes it comes back and is served.
+// chains returns the picker's chains, which never let a packet out untranslated.
+// A detour is a jump, not a goto, so a packet that meets one just as a commit adds
+// or removes it comes back and is served.
 func (p picker) chains(noEndpoints set) []chain {
 	serve := func(r *rules, shard uint8) {
 		for _, slots := range smallDraws {

@@ -24,7 +24,7 @@ var features = []feature{
 	{"connection tracking in nftables (module nft_ct)", func(r *rules) { r.rule().translated() }},
 	{"route lookups in nftables (modules nft_fib_ipv4 and nft_fib_ipv6)", func(r *rules) { r.rule().local(destAddr, is) }},
 	{"rejecting in nftables (modules nft_reject_ipv4 and nft_reject_ipv6)", func(r *rules) { r.rule().reject() }},
-	{"timed sets in nftables", func(r *rules) { r.rule().issue(1, time.Second) }},
+	{"timed sets in nftables", func(r *rules) { r.rule().setAffinity(1, time.Second) }},
 }
 
 // probe has the kernel check a rule for each feature, in a transaction that is
@@ -68,7 +68,7 @@ func probe(conn *nfnetlink.Conn, family state.Family, features []feature) error 
 	if first := rejection[0].Message; first >= 0 {
 		lack = needs[first]
 	} else if _, err := readTable(conn); err == nil || errors.Is(err, unix.ENOENT) {
-		// Only once it has taken every message does the kernel check rules against hooks.
+		// The kernel checks rules against hooks last, and that error names no message.
 		lack = earlyReject
 	}
 	return fmt.Errorf("this kernel lacks %s: %w", lack, rejection[0].Errno)

@@ -17,10 +17,10 @@ import (
 // comment shows how nft prints that.
 type rules struct {
 	nfnetlink.Builder
-	family  state.Family
-	tickets tickets
-	count   int
-	// The open rule and expression.
+	family      state.Family
+	affinityIDs affinityIDs
+	count       int
+	// These are the open rule, its open expression, and that expression's arguments.
 	list, item, arguments nfnetlink.Nest
 }
 
@@ -74,16 +74,16 @@ func (r *rules) sendTo(endpoint netip.AddrPort) {
 	r.dnat(unix.NFT_REG_2)
 }
 
-// holds: ip saddr . numgen random mod 1 offset ticket @affinity
+// hasAffinity: ip saddr . numgen random mod 1 offset id @affinity
 //
-// The draw with one outcome is the only constant that every nft takes in a key.
-func (r *rules) holds(ticket uint32) *rules {
-	return r.key(affinity, 1, ticket).lookup(affinity, 0).end()
+// "mod 1" always gives the offset. No other constant in a key loads in every version of nft.
+func (r *rules) hasAffinity(id uint32) *rules {
+	return r.key(affinity, 1, id).lookup(affinity, 0).end()
 }
 
-// issue: update @affinity { ip saddr . numgen random mod 1 offset ticket timeout lifetime }
-func (r *rules) issue(ticket uint32, lifetime time.Duration) *rules {
-	r.key(affinity, 1, ticket).expression("dynset").arg(unix.NFTA_DYNSET_SREG_KEY, unix.NFT_REG_1).arg(unix.NFTA_DYNSET_OP, unix.NFT_DYNSET_OP_UPDATE)
+// setAffinity: update @affinity { ip saddr . numgen random mod 1 offset id timeout lifetime }
+func (r *rules) setAffinity(id uint32, lifetime time.Duration) *rules {
+	r.key(affinity, 1, id).expression("dynset").arg(unix.NFTA_DYNSET_SREG_KEY, unix.NFT_REG_1).arg(unix.NFTA_DYNSET_OP, unix.NFT_DYNSET_OP_UPDATE)
 	r.String(unix.NFTA_DYNSET_SET_NAME, sets[affinity].name)
 	r.Uint64(unix.NFTA_DYNSET_TIMEOUT, uint64(lifetime.Milliseconds()))
 	return r.end()

@@ -15,13 +15,13 @@ import (
 // set is one of the table's sets and maps, which all Services share. Their number
 // is fixed, because the kernel finds a set by searching a list.
 //
-// A large write takes several transactions. Elements are added in the order
-// below and deleted in the reverse, so a frontend only ever leads to what exists.
+// A large write takes several transactions. Elements are added in the order below
+// and deleted in reverse, so a frontend never leads to an element that is missing.
 type set uint8
 
 const (
-	// affinity is filled by packets, and never read or written from here. It is
-	// first because the kernel searches for it once or twice in each of many rules.
+	// affinity is filled by packets, and the agent never reads or writes its elements.
+	// It is first in the kernel's list because loading each affinity rule searches for it.
 	affinity set = iota
 	hairpins
 	firewalls
@@ -46,9 +46,9 @@ const (
 	setCount
 )
 
-// The maps that grow with the whole cluster are split by the last bits of the
-// frontend's address or port. The kernel starts each 32 KB of a dump by walking
-// past all that it has sent, so reading one map of 100,000 takes over a second.
+// The maps that grow with the cluster are sharded by the last bits of the frontend's
+// address or port. The kernel begins each 32 KB of a dump by walking past all that it
+// has already sent, so reading one map of 100,000 elements takes over a second.
 const (
 	addressShards  = 16
 	nodePortShards = 4
@@ -66,12 +66,12 @@ const (
 	number
 )
 
-// content is what a set's keys lead to.
-type content uint8
+// valueKind is what a set's keys lead to.
+type valueKind uint8
 
 const (
 	// aComment is shown to people and means nothing to packets.
-	aComment content = iota
+	aComment valueKind = iota
 	aChain
 	anEndpoint
 )
@@ -87,7 +87,7 @@ var (
 type definition struct {
 	name  string
 	key   []field
-	holds content
+	holds valueKind
 }
 
 var sets = withShards([setCount]definition{
@@ -134,22 +134,22 @@ func (s set) String() string {
 	return "map " + sets[s].name
 }
 
-// shape is what the kernel must know of a set for our rules to work.
-type shape struct {
+// setSpec is the properties of a set that our rules depend on.
+type setSpec struct {
 	flags, keySize, dataType, dataSize, limit uint32
 }
 
-func (s set) shape(family state.Family) shape {
-	shape := shape{keySize: sizeOf(sets[s].key, family)}
+func (s set) spec(family state.Family) setSpec {
+	keySize := sizeOf(sets[s].key, family)
 	switch {
 	case s == affinity:
-		shape.flags, shape.limit = unix.NFT_SET_TIMEOUT|unix.NFT_SET_EVAL, affinityLimit
+		return setSpec{keySize: keySize, flags: unix.NFT_SET_TIMEOUT | unix.NFT_SET_EVAL, limit: affinityLimit}
 	case sets[s].holds == aChain:
-		shape.flags, shape.dataType = unix.NFT_SET_MAP, unix.NFT_DATA_VERDICT
+		return setSpec{keySize: keySize, flags: unix.NFT_SET_MAP, dataType: unix.NFT_DATA_VERDICT}
 	case sets[s].holds == anEndpoint:
-		shape.flags, shape.dataType, shape.dataSize = unix.NFT_SET_MAP, typeOf(endpointFields, family), sizeOf(endpointFields, family)
+		return setSpec{keySize: keySize, flags: unix.NFT_SET_MAP, dataType: typeOf(endpointFields, family), dataSize: sizeOf(endpointFields, family)}
 	}
-	return shape
+	return setSpec{keySize: keySize}
 }
 
 // size returns the bytes that a field takes in a key, padding included.
@@ -167,8 +167,8 @@ func sizeOf(fields []field, family state.Family) (size uint32) {
 	return size
 }
 
-// element is a key in a set. Parts that the key lacks are zero, but the address
-// is then the unspecified one. In a map of endpoints it stands for all the slots.
+// element is a key in a set. Fields that the key lacks are zero, and a missing address
+// is the unspecified one. In a map of endpoints it stands for all of a frontend's slots.
 type element struct {
 	state.Socket
 	set set
@@ -208,7 +208,7 @@ func appendFields(data []byte, fields []field, socket state.Socket, slot uint32)
 // maxKeySize is the size of an IPv6 hairpin's key.
 const maxKeySize = 32
 
-// parseFields undoes appendFields, and fails for what that could not have written.
+// parseFields is the inverse of appendFields. It fails for bytes that we never write.
 func parseFields(data []byte, fields []field, family state.Family) (socket state.Socket, slot uint32, ok bool) {
 	if len(data) != int(sizeOf(fields, family)) {
 		return socket, 0, false

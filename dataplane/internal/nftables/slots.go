@@ -8,18 +8,25 @@ import (
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
 )
 
-// placement says which slots of a map hold one frontend's endpoints. Any order
-// is right as long as N endpoints fill slots 0 to N-1, so the kernel's is kept.
+// How slots work. All frontends share a few maps from "frontend . number" to an
+// endpoint, and the number is called a slot. A frontend's N endpoints fill slots 0
+// to N-1, in any order. The rules do not know N: they draw a random slot, and draw
+// again if it is empty (picker.go). So a new endpoint takes slot N, a replacement
+// takes the old endpoint's slot, and a removal moves the last endpoint into the
+// gap. The usual design, a chain for each N, must write a verdict whenever N
+// changes, and for each new verdict the kernel validates the whole table again.
+
+// placement says which slot holds each of one frontend's endpoints.
 type placement struct {
 	// endpoints is sorted. It is usually the Service's own list, and is never changed.
 	endpoints []netip.AddrPort
 	slots     []uint32
 }
 
-// move is the fewest writes that turn one placement into a right one.
+// move is the fewest writes that put the wanted endpoints in slots 0 to N-1.
 type move struct {
 	next placement
-	// fills rise and vacated falls, so that no gap opens if they are written in turn.
+	// fills go up and vacated goes down, so that writing them in order opens no gap.
 	fills   []fill
 	vacated []uint32
 }
@@ -31,8 +38,8 @@ type fill struct {
 	occupied bool
 }
 
-// moveTo leaves each wanted endpoint where it is, if that slot is to remain.
-// The others take the slots that are left. held may have gaps and repeats.
+// moveTo leaves a wanted endpoint in its slot if that is below N, and gives the
+// others the remaining slots. After drift, held may have gaps and duplicates.
 func (held placement) moveTo(want []netip.AddrPort) move {
 	const (
 		empty = iota
@@ -57,7 +64,8 @@ func (held placement) moveTo(want []netip.AddrPort) move {
 			j++
 		}
 		if j < len(held.endpoints) && held.endpoints[j] == endpoint && held.slots[j] < uint32(len(want)) {
-			m.next.slots[i], slots[held.slots[j]] = held.slots[j], kept
+			m.next.slots[i] = held.slots[j]
+			slots[held.slots[j]] = kept
 			j++
 		} else {
 			m.fills = append(m.fills, fill{endpoint: uint32(i)})
@@ -75,13 +83,13 @@ func (held placement) moveTo(want []netip.AddrPort) move {
 	return m
 }
 
-// fits reports whether the placement is right for these endpoints.
+// fits reports whether exactly these endpoints fill slots 0 to N-1.
 func (held placement) fits(want []netip.AddrPort) bool {
 	return slices.Equal(held.endpoints, want) && (len(want) == 0 || slices.Max(held.slots) < uint32(len(want)))
 }
 
-// flaw says what a move puts right.
-func (m move) flaw() backend.Drift {
+// drift returns the kind of difference that the move repairs.
+func (m move) drift() backend.Drift {
 	switch {
 	case len(m.next.endpoints) == 0:
 		return backend.Orphan
@@ -91,33 +99,33 @@ func (m move) flaw() backend.Drift {
 	return backend.Missing
 }
 
-// sighting gathers one frontend's elements from a dump, where they come in any
-// order. As long as they are the wanted ones it stores only their slots.
-type sighting struct {
+// slotCollector gathers one frontend's elements from a dump, where they come in any
+// order. To save memory it stores only the slot of an endpoint that is wanted.
+type slotCollector struct {
 	want []netip.AddrPort
 	// slots has one more than the slot of each wanted endpoint; 0 until it is seen.
 	slots  []uint32
 	seen   int
-	others []slotted
+	others []filledSlot
 }
 
-type slotted struct {
+type filledSlot struct {
 	endpoint netip.AddrPort
 	slot     uint32
 }
 
-func (s *sighting) add(endpoint netip.AddrPort, slot uint32) {
+func (s *slotCollector) add(endpoint netip.AddrPort, slot uint32) {
 	i, wanted := slices.BinarySearchFunc(s.want, endpoint, netip.AddrPort.Compare)
 	if wanted && s.slots[i] == 0 && slot < uint32(len(s.want)) {
 		s.slots[i] = slot + 1
 		s.seen++
 	} else {
-		s.others = append(s.others, slotted{endpoint, slot})
+		s.others = append(s.others, filledSlot{endpoint, slot})
 	}
 }
 
-// placement ends the sighting. It reports whether an element came twice.
-func (s *sighting) placement() (p placement, repeats bool) {
+// placement ends the collection, and reports whether an element came twice.
+func (s *slotCollector) placement() (p placement, repeats bool) {
 	if s.seen == len(s.want) && len(s.others) == 0 {
 		for i := range s.slots {
 			s.slots[i]--
@@ -127,10 +135,10 @@ func (s *sighting) placement() (p placement, repeats bool) {
 	all := s.others
 	for i, slot := range s.slots {
 		if slot != 0 {
-			all = append(all, slotted{s.want[i], slot - 1})
+			all = append(all, filledSlot{s.want[i], slot - 1})
 		}
 	}
-	slices.SortFunc(all, func(a, b slotted) int { return cmp.Or(a.endpoint.Compare(b.endpoint), cmp.Compare(a.slot, b.slot)) })
+	slices.SortFunc(all, func(a, b filledSlot) int { return cmp.Or(a.endpoint.Compare(b.endpoint), cmp.Compare(a.slot, b.slot)) })
 	for i, e := range all {
 		repeats = repeats || i > 0 && e == all[i-1]
 		p.endpoints, p.slots = append(p.endpoints, e.endpoint), append(p.slots, e.slot)

@@ -11,7 +11,7 @@ import (
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
-// The twin is a plain map of slots, which starts with gaps, repeats and strays.
+// The twin is a plain map of slots, which starts with gaps, repeats and orphans.
 func TestMovesFillTheFirstSlotsWithTheFewestWrites(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	endpoint := func(n int) netip.AddrPort { return backendtest.SpareEndpoint(state.IPv4, n) }
@@ -27,7 +27,7 @@ func TestMovesFillTheFirstSlotsWithTheFewestWrites(t *testing.T) {
 			}
 		}
 		before, staying := maps.Clone(kernel), map[netip.AddrPort]bool{}
-		seen := sighting{want: want, slots: make([]uint32, len(want))}
+		seen := slotCollector{want: want, slots: make([]uint32, len(want))}
 		for slot, e := range kernel {
 			seen.add(e, slot)
 			if int(slot) < len(want) && slices.Contains(want, e) {
@@ -59,7 +59,7 @@ func TestMovesFillTheFirstSlotsWithTheFewestWrites(t *testing.T) {
 
 func TestAnElementThatComesTwiceIsNoticed(t *testing.T) {
 	want := []netip.AddrPort{backendtest.SpareEndpoint(state.IPv4, 0), backendtest.SpareEndpoint(state.IPv4, 1)}
-	seen := sighting{want: want, slots: make([]uint32, len(want))}
+	seen := slotCollector{want: want, slots: make([]uint32, len(want))}
 	seen.add(want[1], 0)
 	seen.add(want[1], 0)
 	if _, repeats := seen.placement(); !repeats {

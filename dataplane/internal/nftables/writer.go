@@ -33,8 +33,8 @@ type writer struct {
 	err error
 	// subjects says what each message of the transaction is about.
 	subjects []object
-	// singly gives each element its own message, so that a fault points to it.
-	singly bool
+	// onePerMessage gives each element its own message, so that an error names the element.
+	onePerMessage bool
 	// list is the latest message's list of elements, if listKind is not zero.
 	list     nfnetlink.Nest
 	listKind uint16
@@ -62,12 +62,15 @@ func (r rejected) Error() string {
 	return r.Rejection.Error()
 }
 
-func (w *writer) restart(ctx context.Context, singly bool) { w.ctx, w.err, w.singly = ctx, nil, singly }
+func (w *writer) restart(ctx context.Context, onePerMessage bool) {
+	w.ctx, w.err, w.onePerMessage = ctx, nil, onePerMessage
+}
 
 // flush ends the transaction, and returns the first error since the restart.
 func (w *writer) flush() error {
 	if w.err == nil && w.Len() > 0 {
-		if w.err = w.ctx.Err(); w.err == nil {
+		w.err = w.ctx.Err()
+		if w.err == nil {
 			w.err = w.Commit()
 		}
 		if rejection, ok := errors.AsType[nfnetlink.Rejection](w.err); ok {
@@ -79,8 +82,8 @@ func (w *writer) flush() error {
 	return w.err
 }
 
-// step starts messages that take up to size bytes, and must share a transaction.
-func (w *writer) step(size int) {
+// makeRoom starts a new transaction unless the next size bytes fit in this one.
+func (w *writer) makeRoom(size int) {
 	if w.Len()+size > transactionSize {
 		_ = w.flush() // the error stays in w.err
 	}
@@ -101,20 +104,20 @@ func (w *writer) putTable() {
 func (w *writer) deleteTable() { w.message(unix.NFT_MSG_DELTABLE, 0, object{}) }
 
 func (w *writer) addSet(s set) {
-	shape := s.shape(w.family)
+	spec := s.spec(w.family)
 	w.message(unix.NFT_MSG_NEWSET, unix.NLM_F_CREATE, object{})
 	w.String(unix.NFTA_SET_NAME, sets[s].name)
 	w.Uint32(unix.NFTA_SET_ID, uint32(s))
-	w.Uint32(unix.NFTA_SET_FLAGS, shape.flags)
+	w.Uint32(unix.NFTA_SET_FLAGS, spec.flags)
 	w.Uint32(unix.NFTA_SET_KEY_TYPE, typeOf(sets[s].key, w.family))
-	w.Uint32(unix.NFTA_SET_KEY_LEN, shape.keySize)
-	if shape.dataType != 0 {
-		w.Uint32(unix.NFTA_SET_DATA_TYPE, shape.dataType)
-		w.Uint32(unix.NFTA_SET_DATA_LEN, shape.dataSize)
+	w.Uint32(unix.NFTA_SET_KEY_LEN, spec.keySize)
+	if spec.dataType != 0 {
+		w.Uint32(unix.NFTA_SET_DATA_TYPE, spec.dataType)
+		w.Uint32(unix.NFTA_SET_DATA_LEN, spec.dataSize)
 	}
-	if shape.limit != 0 {
+	if spec.limit != 0 {
 		description := w.Begin(unix.NFTA_SET_DESC)
-		w.Uint32(unix.NFTA_SET_DESC_SIZE, shape.limit)
+		w.Uint32(unix.NFTA_SET_DESC_SIZE, spec.limit)
 		w.End(description)
 	}
 	w.Bytes(unix.NFTA_SET_USERDATA, s.userData(w.family))
@@ -125,11 +128,11 @@ func (w *writer) deleteSet(name string) {
 	w.String(unix.NFTA_SET_NAME, name)
 }
 
-// chainMessage is the most that a message about a chain takes, rules aside.
+// chainMessage is the most bytes that a message about a chain takes, without its rules.
 func chainMessage(name string) int { return nfnetlink.HeaderSize + len(tableName) + len(name) + 16 }
 
-// chainRoom is what it takes to replace a chain's rules and set its hook.
-func chainRoom(name string, c contents) int { return (c.rules+4)*chainMessage(name) + c.bytes }
+// chainRoom is the most bytes that it takes to replace a chain's rules and set its hook.
+func chainRoom(name string, c chainDigest) int { return (c.rules+4)*chainMessage(name) + c.bytes }
 
 // putChain makes a chain, or resets the policy of one that exists.
 func (w *writer) putChain(c chain) {
@@ -163,9 +166,10 @@ func (w *writer) addRules(chain string, r *rules) {
 	}
 }
 
-// beginItem starts an element, in the latest message if that will do.
+// beginItem starts an element. It extends the latest message if that has the same
+// kind and set, and has room.
 func (w *writer) beginItem(kind uint16, in set, subject object) nfnetlink.Nest {
-	if w.singly || w.listKind != kind || w.listSet != in || w.Len()-int(w.list)+elementRoom > nfnetlink.MaxNest {
+	if w.onePerMessage || w.listKind != kind || w.listSet != in || w.Len()-int(w.list)+elementRoom > nfnetlink.MaxNest {
 		var flags uint16
 		if kind == unix.NFT_MSG_NEWSETELEM {
 			flags = unix.NLM_F_CREATE
@@ -205,7 +209,7 @@ func (w *writer) deleteElement(e element, slot uint32) {
 	w.End(item, w.list)
 }
 
-func (w *writer) deleteAlien(a alien) {
+func (w *writer) deleteForeign(a foreignElement) {
 	item := w.beginItem(unix.NFT_MSG_DELSETELEM, a.set, object{})
 	w.Append(a.identity)
 	w.End(item, w.list)

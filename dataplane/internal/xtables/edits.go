@@ -17,14 +17,14 @@ func fromTable(table Table, hooks []hookEdit) []hookEdit {
 
 // additions returns edits that give chains all the rules that they gain, and
 // take none away.
-func additions(edits []chainEdit) (widened []chainEdit) {
+func additions(edits []chainEdit) (additive []chainEdit) {
 	for _, edit := range edits {
 		if edit.Drift() == backend.Missing || without(edit.Want.Value, edit.Held.Value) != "" {
 			edit.Want.Value += without(edit.Held.Value, edit.Want.Value)
-			widened = append(widened, edit)
+			additive = append(additive, edit)
 		}
 	}
-	return widened
+	return additive
 }
 
 // without returns the rules that are not among the others.

@@ -10,19 +10,19 @@ import (
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/nfnetlink"
 )
 
-// flushWatch notices a flush by the loss of a table's first hook. Asking
-// iptables costs a process, and with the legacy variant a copy of the whole
-// table, so it asks only when a cheap reading says that something happened.
-type flushWatch struct {
+// flushDetector notices a flush by the loss of a table's first hook. Listing the hook
+// costs a process, and with the legacy variant a copy of the whole table. So it lists
+// only after the nf_tables generation has changed, or a legacy table has shrunk.
+type flushDetector struct {
 	program *Program
 	hooks   []Hook
 
 	nft        *nfnetlink.Conn
-	generation uint32        // of nf_tables, when the hooks were last seen
-	foreign    map[Table]int // entries of a legacy table that were not ours then
+	generation uint32        // the nf_tables generation when the hooks were last seen
+	foreign    map[Table]int // how many entries of each legacy table were not ours
 }
 
-func (w *flushWatch) intact(ours map[Table]Size) (bool, error) {
+func (w *flushDetector) intact(ours map[Table]Size) (bool, error) {
 	if w.program.variant == NFT {
 		generation, err := w.nftGeneration()
 		if err != nil || generation == w.generation {
@@ -56,14 +56,14 @@ func (w *flushWatch) intact(ours map[Table]Size) (bool, error) {
 	return true, nil
 }
 
-func (w *flushWatch) hooked(table Table) (bool, error) {
+func (w *flushDetector) hooked(table Table) (bool, error) {
 	i := slices.IndexFunc(w.hooks, func(h Hook) bool { return h.From.Table == table })
 	if i < 0 {
 		return true, nil
 	}
 	hook := w.hooks[i]
-	// Checking for the rule would be an error, not a "no", if its target is gone.
-	rules, err := w.program.single.List(string(table), hook.From.Name)
+	// iptables -C would fail, rather than say no, if the target chain is gone.
+	rules, err := w.program.commands.List(string(table), hook.From.Name)
 	if err != nil {
 		return false, fmt.Errorf("listing %s: %w", hook.From, err)
 	}
@@ -71,7 +71,7 @@ func (w *flushWatch) hooked(table Table) (bool, error) {
 }
 
 // nftGeneration returns the number that every nf_tables commit raises.
-func (w *flushWatch) nftGeneration() (generation uint32, err error) {
+func (w *flushDetector) nftGeneration() (generation uint32, err error) {
 	if w.nft == nil {
 		if w.nft, err = nfnetlink.Open(unix.NFPROTO_UNSPEC); err != nil {
 			return 0, err
@@ -83,7 +83,7 @@ func (w *flushWatch) nftGeneration() (generation uint32, err error) {
 	return generation, nil
 }
 
-func (w *flushWatch) close() error {
+func (w *flushDetector) close() error {
 	if w.nft == nil {
 		return nil
 	}

@@ -6,7 +6,7 @@ import (
 	"strings"
 )
 
-// listing is what the kernel holds of one owner's.
+// listing is one owner's chains and hooks, as the kernel holds them.
 type listing struct {
 	chains map[Chain]Rules
 	hooks  map[Hook]int // how many copies
@@ -84,7 +84,7 @@ func parse(saved []byte, owns func(Chain) bool) listing {
 	return found
 }
 
-// split returns how a line starts, if that is in a way that matters, and the rest of it.
+// split cuts off a prefix that marks a rule, a chain or a table. Other lines give "".
 func split(line []byte) (kind string, rest []byte) {
 	for _, kind := range [...]string{"-A ", "-N ", ":", "*"} {
 		if rest, found := bytes.CutPrefix(line, []byte(kind)); found {

@@ -19,17 +19,17 @@ func MayHave(family state.Family, variant Variant, owns func(Chain) bool) bool {
 		return len(tables) > 0 || err != nil
 	}
 	count, err := countNFTChains(family, owns)
-	return count > 0 || (err != nil && !noNFTables(err))
+	return count > 0 || (err != nil && !nfnetlink.Unsupported(err))
 }
 
 // HasChain reports whether a chain exists, and runs no program. With the legacy
-// variant it copies the chain's whole table. With the other it takes constant
-// time, and also finds the chains of tables that were not made by iptables.
+// variant it copies the chain's whole table. With nft it takes constant time, and
+// also finds the chains of tables that iptables did not make.
 func HasChain(family state.Family, variant Variant, chain Chain) (bool, error) {
 	if variant == Legacy {
 		return hasLegacyChain(family, chain)
 	}
-	conn, err := openNFT(family)
+	conn, err := nfnetlink.Open(nfnetlink.Family(family))
 	if err == nil {
 		defer conn.Close()
 		var request nfnetlink.Builder
@@ -37,7 +37,7 @@ func HasChain(family state.Family, variant Variant, chain Chain) (bool, error) {
 		request.String(unix.NFTA_CHAIN_NAME, chain.Name)
 		err = conn.Get(unix.NFT_MSG_GETCHAIN, request.Attrs(), func(nfnetlink.Attrs) {})
 	}
-	if errors.Is(err, unix.ENOENT) || noNFTables(err) {
+	if errors.Is(err, unix.ENOENT) || nfnetlink.Unsupported(err) {
 		return false, nil
 	} else if err != nil {
 		return false, fmt.Errorf("looking for the chain %s: %w", chain, err)
@@ -45,16 +45,8 @@ func HasChain(family state.Family, variant Variant, chain Chain) (bool, error) {
 	return true, nil
 }
 
-func noNFTables(err error) bool {
-	return errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.EAFNOSUPPORT) || errors.Is(err, unix.EINVAL)
-}
-
-func openNFT(family state.Family) (*nfnetlink.Conn, error) {
-	return nfnetlink.Open([...]uint8{state.IPv4: unix.NFPROTO_IPV4, state.IPv6: unix.NFPROTO_IPV6}[family])
-}
-
 func countNFTChains(family state.Family, owns func(Chain) bool) (count int, _ error) {
-	conn, err := openNFT(family)
+	conn, err := nfnetlink.Open(nfnetlink.Family(family))
 	if err != nil {
 		return 0, err
 	}

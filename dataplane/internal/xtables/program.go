@@ -23,9 +23,9 @@ import (
 // lockWaitSeconds is how long a program waits for the xtables lock.
 const lockWaitSeconds = 5
 
-// largePages has glibc's allocator use huge pages. iptables-legacy builds the whole
+// hugePages has glibc's allocator use huge pages. iptables-legacy builds the whole
 // table in fresh memory for any change, and a fifth of its time goes on page faults.
-const largePages = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.top_pad=16777216"
+const hugePages = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.top_pad=16777216"
 
 // ErrMissing means that the host lacks one of the programs.
 var ErrMissing = errors.New("is missing: install iptables 1.8.4 or newer")
@@ -36,10 +36,10 @@ var ErrBusy = errors.New("another program holds the xtables lock")
 // Program is the iptables, iptables-save and iptables-restore of one family
 // and variant.
 type Program struct {
-	family  state.Family
-	variant Variant
-	name    string // such as ip6tables-legacy
-	single  *iptables.IPTables
+	family   state.Family
+	variant  Variant
+	name     string // such as ip6tables-legacy
+	commands *iptables.IPTables
 }
 
 // Open finds the programs. It changes nothing in the kernel.
@@ -57,11 +57,11 @@ func Open(ctx context.Context, family state.Family, variant Variant) (*Program, 
 	if family == state.IPv6 {
 		protocol = iptables.ProtocolIPv6
 	}
-	single, err := iptables.New(iptables.IPFamily(protocol), iptables.Path(name), iptables.Timeout(lockWaitSeconds))
+	commands, err := iptables.New(iptables.IPFamily(protocol), iptables.Path(name), iptables.Timeout(lockWaitSeconds))
 	if err != nil {
 		return nil, fmt.Errorf("running %s: %w", name, err)
 	}
-	return &Program{family: family, variant: variant, name: name, single: single}, nil
+	return &Program{family: family, variant: variant, name: name, commands: commands}, nil
 }
 
 // Variant returns NFT or Legacy.
@@ -71,7 +71,7 @@ func (p *Program) Variant() Variant { return p.variant }
 // process may use them.
 func (p *Program) Check() error {
 	for _, table := range Tables {
-		if _, err := p.single.List(string(table), "OUTPUT"); err != nil {
+		if _, err := p.commands.List(string(table), "OUTPUT"); err != nil {
 			if strings.Contains(err.Error(), "xtables lock") {
 				return fmt.Errorf("%s: %w", p.name, ErrBusy)
 			}
@@ -84,14 +84,14 @@ func (p *Program) Check() error {
 
 // List returns the rules of one chain, as iptables -S prints them.
 func (p *Program) List(chain Chain) ([]string, error) {
-	lines, err := p.single.List(string(chain.Table), chain.Name)
+	lines, err := p.commands.List(string(chain.Table), chain.Name)
 	return slices.DeleteFunc(lines, func(line string) bool { return !strings.HasPrefix(line, "-A ") }), err
 }
 
 // Packets returns the count of the first rule in a chain that has a match, or 0
 // if there is none. It may be called from any goroutine.
 func (p *Program) Packets(chain Chain, match string) (packets uint64, _ error) {
-	rules, err := p.single.ListWithCounters(string(chain.Table), chain.Name)
+	rules, err := p.commands.ListWithCounters(string(chain.Table), chain.Name)
 	for _, rule := range rules {
 		if _, counters, found := strings.Cut(rule, " -c "); found && strings.Contains(rule, match) {
 			_, _ = fmt.Sscan(counters, &packets)
@@ -107,9 +107,9 @@ func (p *Program) restore(ctx context.Context, script []byte) ([]byte, error) {
 	return run(ctx, script, p.name+"-restore", "--noflush", fmt.Sprintf("--wait=%d", lockWaitSeconds))
 }
 
-// save lists the tables. Naming a legacy table would create it. iptables-nft-save
-// reads every table whichever is named, which is slow and trips over tables that
-// are no concern of ours.
+// save lists the tables. With the legacy variant it names none, since that would create
+// the table. iptables-nft-save reads every table whichever is named, which is slow and
+// can fail on other programs' tables, so that variant uses iptables -S.
 func (p *Program) save(ctx context.Context) ([]byte, error) {
 	if p.variant == Legacy {
 		return run(ctx, nil, p.name+"-save")
@@ -129,12 +129,12 @@ func run(ctx context.Context, input []byte, name string, args ...string) ([]byte
 	var stdout, stderr bytes.Buffer
 	cmd := exec.CommandContext(ctx, name, args...)
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = bytes.NewReader(input), &stdout, &stderr
-	cmd.Env = append([]string{largePages}, os.Environ()...) // a setting of the user's comes later, and wins
-	// A write that outlived a killed agent could land on top of its successor's.
+	cmd.Env = append([]string{hugePages}, os.Environ()...) // a setting of the user's comes later, and wins
+	// If the agent is killed, its write must not land on top of the next agent's.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	cmd.WaitDelay = time.Second
 	err := cmd.Run()
-	if exit := (*exec.ExitError)(nil); errors.As(err, &exit) && stderr.Len() > 0 {
+	if _, exited := errors.AsType[*exec.ExitError](err); exited && stderr.Len() > 0 {
 		return nil, fmt.Errorf("%s: %s", name, strings.Join(strings.Fields(stderr.String()), " "))
 	} else if err != nil {
 		return nil, fmt.Errorf("%s: %w", name, err)

@@ -32,7 +32,7 @@ func (p *Program) Remove(ctx context.Context, owns func(Chain) bool, shared ...C
 	})
 	var none Ruleset
 	chains, hooks := none.chains.Compare(found.chains, backend.Compare), none.hooks.Compare(found.hooks, backend.Compare)
-	// Translation goes last: refusals left without it would turn working Services away.
+	// The nat table goes last, because reject rules without it would turn working Services away.
 	for _, table := range [...]Table{Mangle, Filter, NAT} {
 		err = errors.Join(err, p.write(ctx, table, plan(inTable(table, chains), fromTable(table, hooks))))
 	}

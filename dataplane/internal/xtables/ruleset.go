@@ -19,31 +19,32 @@ type Ruleset struct {
 	chains  backend.Ledger[Chain, Rules]
 	hooks   backend.Ledger[Hook, int]
 	sizes   map[Table]Size // of what should exist
-	flushes flushWatch
-	// unskimmed has the chains that AuditPart has yet to read in this round.
-	unskimmed []Chain
-	// doubt is set by a failed write, whose cause may be that the kernel is not
-	// as it was believed to be. torn is set if the kernel certainly is not.
-	doubt, torn bool
-	failures    prometheus.Counter
+	flushes flushDetector
+	// unaudited has the chains that AuditPart has yet to read in this pass.
+	unaudited []Chain
+	// needsReadBack is set by a failed write, because drift may have been the cause.
+	needsReadBack bool
+	// partialWrite is set if a failed write may have changed the kernel.
+	partialWrite bool
+	failures     prometheus.Counter
 }
 
 // Size counts what is in a table.
 type Size struct{ Chains, Rules int }
 
-// Flawed is a chain, or a hook, that is not as it should be.
-type Flawed struct {
+// Drifted is a chain, or a hook, that is not as it should be.
+type Drifted struct {
 	Chain      Chain
-	Hook       bool // Chain is not ours, and the flaw is in its jump to us
+	Hook       bool // Chain is not ours, and the drift is in its jump to us
 	Drift      backend.Drift
 	Held, Want Rules
 }
 
-func (f Flawed) String() string {
-	if f.Hook {
-		return "the jump from " + f.Chain.String()
+func (d Drifted) String() string {
+	if d.Hook {
+		return "the jump from " + d.Chain.String()
 	}
-	return f.Chain.String()
+	return d.Chain.String()
 }
 
 // NewRuleset returns a set that owns the chains whose names start with prefix.
@@ -52,7 +53,7 @@ func NewRuleset(program *Program, prefix string, hooks []Hook, metrics prometheu
 		program: program,
 		owns:    HasPrefix(prefix),
 		sizes:   map[Table]Size{},
-		flushes: flushWatch{program: program, hooks: hooks},
+		flushes: flushDetector{program: program, hooks: hooks},
 		failures: promauto.With(metrics).NewCounter(prometheus.CounterOpts{
 			Name: "kubeproxy_sync_proxy_rules_iptables_restore_failures_total",
 			Help: "Runs of iptables-restore that failed.",
@@ -96,19 +97,19 @@ func (r *Ruleset) resize(chain Chain, next backend.Maybe[Rules]) {
 func (r *Ruleset) Size(table Table) Size { return r.sizes[table] }
 
 // Pending returns the chains that the next Commit will write.
-func (r *Ruleset) Pending() []Flawed { return flawedChains(r.chains.Pending()) }
+func (r *Ruleset) Pending() []Drifted { return driftedChains(r.chains.Pending()) }
 
 // Commit writes the chains and hooks that differ, in one transaction for the nat
 // table. If that fails it reads the kernel back before it next writes.
 func (r *Ruleset) Commit(ctx context.Context) error {
-	if r.doubt || r.torn {
+	if r.needsReadBack || r.partialWrite {
 		if _, err := r.ReadBack(ctx, backend.Repair); err != nil {
 			return err
 		}
 	}
-	// A Service that loses its endpoints must be refused before it stops being
-	// translated, and one that gains them the other way round. Otherwise a
-	// packet in between leaves the node untranslated.
+	// A Service that loses its endpoints must get its reject rule before it loses its
+	// DNAT rule, and the reverse when it gains them, or a packet could leave the node
+	// untranslated. So filter gains rules, then nat changes, and then filter loses rules.
 	if err := r.write(ctx, Filter, additions(inTable(Filter, r.chains.Pending()))); err != nil {
 		return err
 	}
@@ -120,11 +121,11 @@ func (r *Ruleset) Commit(ctx context.Context) error {
 	return nil
 }
 
-// write also puts the table's hooks right.
+// write sends the given chains and the table's pending hooks.
 func (r *Ruleset) write(ctx context.Context, table Table, chains []chainEdit) error {
 	hooks := fromTable(table, r.hooks.Pending())
 	if err := r.program.write(ctx, table, plan(chains, hooks)); err != nil {
-		r.doubt, r.torn = true, errors.As(err, &partialError{})
+		r.needsReadBack, r.partialWrite = true, errors.As(err, &partialError{})
 		r.failures.Inc()
 		return err
 	}
@@ -144,47 +145,48 @@ func (r *Ruleset) Try(ctx context.Context, chains map[Chain]Rules) error {
 	var add, remove []chainEdit
 	for chain, rules := range chains {
 		content := backend.Maybe[Rules]{Value: rules, Exists: true}
-		add, remove = append(add, chainEdit{Key: chain, Want: content}), append(remove, chainEdit{Key: chain, Held: content})
+		add = append(add, chainEdit{Key: chain, Want: content})
+		remove = append(remove, chainEdit{Key: chain, Held: content})
 	}
 	for _, table := range Tables {
 		if err := r.program.write(ctx, table, plan(inTable(table, add), nil)); err != nil {
-			r.torn = r.torn || errors.As(err, &partialError{})
+			r.partialWrite = r.partialWrite || errors.As(err, &partialError{})
 			return err
 		}
 		if err := r.program.write(ctx, table, plan(inTable(table, remove), nil)); err != nil {
-			r.torn = true
+			r.partialWrite = true
 			return err
 		}
 	}
 	return nil
 }
 
-// Explained says that the last Commit failed for a reason that has been found,
-// which spares the next one from reading the kernel back.
-func (r *Ruleset) Explained() { r.doubt = false }
+// SkipReadBack says that the caller has found why the last Commit failed, so the
+// next one need not look for drift. A partial write is still read back.
+func (r *Ruleset) SkipReadBack() { r.needsReadBack = false }
 
 // ReadBack compares the kernel with what should exist.
-func (r *Ruleset) ReadBack(ctx context.Context, intent backend.Intent) ([]Flawed, error) {
+func (r *Ruleset) ReadBack(ctx context.Context, intent backend.Intent) ([]Drifted, error) {
 	found, err := r.program.list(ctx, func(c Chain) bool { return c.Table != Mangle && r.owns(c) })
 	if err != nil {
 		return nil, err
 	}
-	flawed := flawedChains(r.chains.Compare(found.chains, intent))
+	drifted := driftedChains(r.chains.Compare(found.chains, intent))
 	for _, edit := range r.hooks.Compare(found.hooks, intent) {
-		flawed = append(flawed, Flawed{Chain: edit.Key.From, Hook: true, Drift: edit.Drift()})
+		drifted = append(drifted, Drifted{Chain: edit.Key.From, Hook: true, Drift: edit.Drift()})
 	}
 	if intent == backend.Repair {
-		r.doubt, r.torn = false, false
+		r.needsReadBack, r.partialWrite = false, false
 	}
-	return flawed, nil
+	return drifted, nil
 }
 
-func flawedChains(edits []chainEdit) []Flawed {
-	flawed := make([]Flawed, len(edits))
+func driftedChains(edits []chainEdit) []Drifted {
+	drifted := make([]Drifted, len(edits))
 	for i, edit := range edits {
-		flawed[i] = Flawed{Chain: edit.Key, Drift: edit.Drift(), Held: edit.Held.Value, Want: edit.Want.Value}
+		drifted[i] = Drifted{Chain: edit.Key, Drift: edit.Drift(), Held: edit.Held.Value, Want: edit.Want.Value}
 	}
-	return flawed
+	return drifted
 }
 
 // Intact reports false if a table has been flushed.

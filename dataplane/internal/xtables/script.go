@@ -101,5 +101,5 @@ func (p *Program) write(ctx context.Context, table Table, steps []step) error {
 	return nil
 }
 
-// partialError is that of a write of which some part may have taken effect.
+// partialError is the error of a write that may have taken effect in part.
 type partialError struct{ error }

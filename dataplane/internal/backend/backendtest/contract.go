@@ -22,11 +22,11 @@ func Run(t *testing.T, s Subject) {
 		run("follows random edits", s.followsEdits)
 		run("catches up after a restart", s.catchesUp)
 		run("reports staged changes until they are committed", s.reportsStaged)
-		run("notices and mends a flush", s.mendsFlush)
+		run("notices and repairs a flush", s.repairsFlush)
 		run("commits after an unnoticed flush", s.commitsAfterFlush)
 		run("removes its own objects and no others", s.removes)
 		for _, damage := range s.Damages {
-			run("mends "+damage.Name, func(t *testing.T, family state.Family) { s.mends(t, family, damage) })
+			run("repairs "+damage.Name, func(t *testing.T, family state.Family) { s.repairsDamage(t, family, damage) })
 		}
 	}
 }
@@ -48,19 +48,20 @@ func (s Subject) followsEdits(t *testing.T, family state.Family) {
 		}
 		before := s.Dump(t, family)
 		check(t, "Close", b.Close())
-		var mended []backend.Difference
-		if b, mended = s.Start(t, g.Node(), g.Services()); len(mended) > 0 {
-			t.Fatalf("%s: a restarted Backend found differences: %v", when, mended)
+		restarted, repaired := s.Start(t, g.Node(), g.Services())
+		if len(repaired) > 0 {
+			t.Fatalf("%s: a restarted Backend found differences: %v", when, repaired)
 		}
 		s.expectDump(t, family, before, when+": a restart")
+		b = restarted
 	}
 }
 
 func (s Subject) catchesUp(t *testing.T, family state.Family) {
 	g := NewGenerator(3, family)
 	for restart := range 4 {
-		b, mended := s.Start(t, g.Node(), g.Services())
-		if len(mended) == 0 {
+		b, repaired := s.Start(t, g.Node(), g.Services())
+		if len(repaired) == 0 {
 			t.Fatalf("start %d: no difference was found, though Services had changed", restart)
 		}
 		ExpectInSync(t, b, fmt.Sprint("start ", restart))
@@ -76,7 +77,7 @@ func (s Subject) reportsStaged(t *testing.T, family state.Family) {
 	before := s.Dump(t, family)
 	changed := WithEndpoints(victim, SpareEndpoint(family, 0))
 	b.Stage(node, []backend.Change{{Old: victim, New: changed}})
-	if found := look(t, b); !slices.ContainsFunc(found, func(d backend.Difference) bool { return d.Service == victim.Name }) {
+	if found := compare(t, b); !slices.ContainsFunc(found, func(d backend.Difference) bool { return d.Service == victim.Name }) {
 		t.Fatalf("no difference names %s: %v", victim.Name, found)
 	}
 	s.expectDump(t, family, before, "Stage or Compare")
@@ -84,7 +85,7 @@ func (s Subject) reportsStaged(t *testing.T, family state.Family) {
 	ExpectInSync(t, b, "after the commit")
 }
 
-func (s Subject) mends(t *testing.T, family state.Family, damage Damage) {
+func (s Subject) repairsDamage(t *testing.T, family state.Family, damage Damage) {
 	b, _, victim := s.startWithVictim(t, family)
 	damage.Do(t, family, victim)
 	damaged := s.Dump(t, family)
@@ -93,7 +94,7 @@ func (s Subject) mends(t *testing.T, family state.Family, damage Damage) {
 	if damage.Shared {
 		want = ""
 	}
-	found := look(t, b)
+	found := compare(t, b)
 	if !slices.ContainsFunc(found, func(d backend.Difference) bool { return d.Service == want && d.Drift == damage.Drift }) {
 		t.Fatalf("nothing is reported as %s for Service %q: %#v", damage.Drift, want, found)
 	}
@@ -104,15 +105,15 @@ func (s Subject) mends(t *testing.T, family state.Family, damage Damage) {
 	}
 	check(t, "Commit", b.Commit(t.Context()))
 	s.expectDump(t, family, damaged, "Compare, or an empty Commit after it,")
-	s.heal(t, family, b)
+	s.repair(t, family, b)
 }
 
-func (s Subject) mendsFlush(t *testing.T, family state.Family) {
+func (s Subject) repairsFlush(t *testing.T, family state.Family) {
 	b, _, _ := s.startWithVictim(t, family)
 	expectIntact(t, b, true)
 	s.Flush(t, family)
 	expectIntact(t, b, false)
-	s.heal(t, family, b)
+	s.repair(t, family, b)
 	expectIntact(t, b, true)
 }
 
@@ -123,7 +124,7 @@ func (s Subject) commitsAfterFlush(t *testing.T, family state.Family) {
 	s.Flush(t, family)
 	b.Stage(node, []backend.Change{{Old: victim, New: WithEndpoints(victim, SpareEndpoint(family, 0))}})
 	if err := b.Commit(t.Context()); err != nil {
-		if refusal := (backend.Refusal{}); errors.As(err, &refusal) {
+		if refusal, refused := errors.AsType[backend.Refusal](err); refused {
 			t.Fatalf("a flush was blamed on Services: %v", map[state.Name]error(refusal))
 		}
 		check(t, "the second Commit", b.Commit(t.Context()))
@@ -131,7 +132,7 @@ func (s Subject) commitsAfterFlush(t *testing.T, family state.Family) {
 	intact, err := b.Intact(t.Context())
 	check(t, "Intact", err)
 	if !intact {
-		s.heal(t, family, b)
+		s.repair(t, family, b)
 	}
 	ExpectInSync(t, b, "after the commit")
 }
@@ -166,17 +167,17 @@ func (s Subject) startWithVictim(t *testing.T, family state.Family) (backend.Bac
 	return b, g.Node(), victim
 }
 
-func (s Subject) heal(t *testing.T, family state.Family, b backend.Backend) {
+func (s Subject) repair(t *testing.T, family state.Family, b backend.Backend) {
 	t.Helper()
 	before := s.Dump(t, family)
 	found, err := b.ReadBack(t.Context(), backend.Repair)
 	check(t, "ReadBack", err)
 	if len(found) == 0 {
-		t.Fatal("Repair found nothing to mend")
+		t.Fatal("Repair found nothing to repair")
 	}
 	s.expectDump(t, family, before, "ReadBack with Repair")
 	check(t, "Commit", b.Commit(t.Context()))
-	ExpectInSync(t, b, "after mending")
+	ExpectInSync(t, b, "after repairing")
 }
 
 func (s Subject) expectDump(t *testing.T, family state.Family, want, culprit string) {

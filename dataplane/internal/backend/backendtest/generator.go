@@ -28,7 +28,7 @@ type Generator struct {
 	services map[state.Name]*state.Service
 }
 
-// draft is a Service before its conflicts with others are settled.
+// draft is a Service before its conflicts with others are resolved.
 type draft struct {
 	state.Service
 	specs []state.PortSpec
@@ -40,7 +40,7 @@ func NewGenerator(seed uint64, family state.Family) *Generator {
 	for i := range population * 3 / 4 {
 		g.drafts[i] = g.newDraft(i)
 	}
-	g.services = g.settle()
+	g.services = g.resolveConflicts()
 	return g
 }
 
@@ -65,7 +65,7 @@ func (g *Generator) Edit() (backend.Node, []backend.Change) {
 	for range 1 + g.random.IntN(4) {
 		g.editDraft(g.random.IntN(population))
 	}
-	g.services = g.settle()
+	g.services = g.resolveConflicts()
 
 	var changes []backend.Change
 	for i := range population {
@@ -228,12 +228,13 @@ func (g *Generator) flipEndpoint(port *state.Port) {
 	port.Cluster, port.Local = flip(port.Cluster, e, true), flip(port.Local, e, node == 0)
 }
 
-// settle gives each frontend and health-check port to the first Service that claims it.
-func (g *Generator) settle() map[state.Name]*state.Service {
+// resolveConflicts gives each frontend and health-check port to the first Service that claims it.
+func (g *Generator) resolveConflicts() map[state.Name]*state.Service {
 	services := map[state.Name]*state.Service{}
 	taken := map[state.Socket]bool{}
 	claim := func(socket state.Socket) (won bool) {
-		won, taken[socket] = !taken[socket], true
+		won = !taken[socket]
+		taken[socket] = true
 		return won
 	}
 	for _, d := range g.drafts {

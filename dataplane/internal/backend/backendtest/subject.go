@@ -45,7 +45,7 @@ type Damage struct {
 	Do func(t testing.TB, family state.Family, victim *state.Service)
 	// Drift must be among those reported.
 	Drift backend.Drift
-	// Shared says that the flaw is reported for no Service. Otherwise it must be
+	// Shared says that the drift is reported for no Service. Otherwise it must be
 	// reported for the victim, and nothing may be reported for any other Service.
 	Shared bool
 }
@@ -87,28 +87,28 @@ func Created(services ...*state.Service) []backend.Change {
 }
 
 // Start does what the agent does when it starts, and returns the Backend and
-// the differences that it mended. The Backend is closed when the test ends.
+// the differences that it repaired. The Backend is closed when the test ends.
 func (s Subject) Start(t testing.TB, node backend.Node, services []*state.Service) (backend.Backend, []backend.Difference) {
 	t.Helper()
 	b, err := s.New(Settings(state.FamilyOf(node.Addr)))
 	check(t, "New", err)
 	t.Cleanup(func() { b.Close() })
 	b.Stage(node, Created(services...))
-	mended, err := b.ReadBack(t.Context(), backend.Repair)
+	repaired, err := b.ReadBack(t.Context(), backend.Repair)
 	check(t, "the first ReadBack", err)
 	check(t, "the first Commit", b.Commit(t.Context()))
-	return b, mended
+	return b, repaired
 }
 
 // ExpectInSync fails the test unless the kernel holds exactly what is staged.
 func ExpectInSync(t testing.TB, b backend.Backend, when string) {
 	t.Helper()
-	if found := look(t, b); len(found) > 0 {
+	if found := compare(t, b); len(found) > 0 {
 		t.Fatalf("%s: %d differences: %v", when, len(found), found[:min(len(found), 10)])
 	}
 }
 
-func look(t testing.TB, b backend.Backend) []backend.Difference {
+func compare(t testing.TB, b backend.Backend) []backend.Difference {
 	t.Helper()
 	found, err := b.ReadBack(t.Context(), backend.Compare)
 	check(t, "ReadBack", err)

@@ -22,10 +22,10 @@ func must(t testing.TB, err error) {
 	}
 }
 
-func planOf(node backend.Node, services ...*state.Service) *plan {
-	p := newPlan()
-	p.stage(node, backendtest.Created(services...))
-	return p
+func modelOf(node backend.Node, services ...*state.Service) *model {
+	m := newModel()
+	m.stage(node, backendtest.Created(services...))
+	return m
 }
 
 // describeServer gives all that the kernel holds of a server.
@@ -36,39 +36,39 @@ func describeServer(s *server) string {
 	return fmt.Sprint(s.service.Affinity, s.targets())
 }
 
-func describe(p *plan) (lines []string) {
-	for socket, s := range p.servers {
+func describe(m *model) (lines []string) {
+	for socket, s := range m.servers {
 		lines = append(lines, fmt.Sprint(socket, s.service.Name, describeServer(s)))
 	}
 	for r := range roleCount {
-		for entry := range p.sets[r].All() {
-			lines = append(lines, fmt.Sprint(roles[r].name, entry, p.usersOf(member{r, entry})))
+		for entry := range m.sets[r].All() {
+			lines = append(lines, fmt.Sprint(roles[r].name, entry, m.usersOf(member{r, entry})))
 		}
 	}
-	for addr := range p.bound.All() {
+	for addr := range m.bound.All() {
 		lines = append(lines, addr.String())
 	}
-	for socket, d := range p.detours {
+	for socket, d := range m.detours {
 		lines = append(lines, fmt.Sprint(socket, d))
 	}
 	slices.Sort(lines)
 	return lines
 }
 
-func TestEditsGiveThePlanOfAFreshStart(t *testing.T) {
+func TestEditsGiveTheModelOfAFreshStart(t *testing.T) {
 	for seed := range uint64(6) {
 		g := backendtest.NewGenerator(seed, state.Families[seed%2])
-		p := planOf(g.Node(), g.Services()...)
+		m := modelOf(g.Node(), g.Services()...)
 		for round := range 60 {
-			before := maps.Clone(p.servers)
-			clear(p.dirty)
-			p.stage(g.Edit())
-			if diff := cmp.Diff(describe(planOf(g.Node(), g.Services()...)), describe(p)); diff != "" {
+			before := maps.Clone(m.servers)
+			clear(m.dirty)
+			m.stage(g.Edit())
+			if diff := cmp.Diff(describe(modelOf(g.Node(), g.Services()...)), describe(m)); diff != "" {
 				t.Fatalf("seed %d, round %d (-fresh +edited):\n%s", seed, round, diff)
 			}
-			for _, servers := range []map[state.Socket]*server{before, p.servers} {
+			for _, servers := range []map[state.Socket]*server{before, m.servers} {
 				for socket := range servers {
-					if changed := describeServer(before[socket]) != describeServer(p.servers[socket]); changed != p.dirty.has(socket) {
+					if changed := describeServer(before[socket]) != describeServer(m.servers[socket]); changed != m.dirty.has(socket) {
 						t.Fatalf("seed %d, round %d: %s changed: %v; will be written: %v", seed, round, socket, changed, !changed)
 					}
 				}
@@ -92,13 +92,13 @@ func TestAnExternalIPBeatsANodePortUntilItGoes(t *testing.T) {
 	nodePort, _ := exposed(plain[0], state.NodePort, netip.IPv4Unspecified(), 30000)
 	external, socket := exposed(plain[1], state.ExternalIP, node.Addr, 30000)
 	for _, order := range [][]*state.Service{{nodePort, external}, {external, nodePort}} {
-		p := planOf(node, order[0])
-		p.stage(node, backendtest.Created(order[1]))
-		if users := p.usersOf(member{ownServers, socketEntry(socket)}); p.servers[socket].service != external || len(users) != 1 {
-			t.Fatalf("%s is served for %s and recorded for %v", socket, p.servers[socket].service.Name, users)
+		m := modelOf(node, order[0])
+		m.stage(node, backendtest.Created(order[1]))
+		if users := m.usersOf(member{ownServers, socketEntry(socket)}); m.servers[socket].service != external || len(users) != 1 {
+			t.Fatalf("%s is served for %s and recorded for %v", socket, m.servers[socket].service.Name, users)
 		}
-		p.stage(node, []backend.Change{{Old: external}})
-		if diff := cmp.Diff(describe(planOf(node, nodePort)), describe(p)); diff != "" {
+		m.stage(node, []backend.Change{{Old: external}})
+		if diff := cmp.Diff(describe(modelOf(node, nodePort)), describe(m)); diff != "" {
 			t.Fatalf("the NodePort did not take over:\n%s", diff)
 		}
 	}
@@ -122,13 +122,13 @@ func TestTrafficPoliciesChooseTheEndpoints(t *testing.T) {
 		if port := &service.Ports[0]; c.hasLocal {
 			port.Local = port.Cluster[:1]
 		}
-		p := planOf(backendtest.Node(state.IPv4), service)
-		inner, outer := p.servers[service.Ports[0].Frontends[0].Socket].targets(), p.servers[socket].targets()
+		m := modelOf(backendtest.Node(state.IPv4), service)
+		inner, outer := m.servers[service.Ports[0].Frontends[0].Socket].targets(), m.servers[socket].targets()
 		if len(inner) != c.clusterIP || len(outer) != c.loadBalancer {
 			t.Errorf("%s: the ClusterIP has %v, and the load-balancer IP %v", c.name, inner, outer)
 		}
 		for _, r := range []role{masqueraded, remote} {
-			if got := p.sets[r].Want(socketEntry(socket)).Exists; got != (r == c.role) {
+			if got := m.sets[r].Want(socketEntry(socket)).Exists; got != (r == c.role) {
 				t.Errorf("%s: in %s: %v", c.name, roles[r].name, got)
 			}
 		}
@@ -138,27 +138,27 @@ func TestTrafficPoliciesChooseTheEndpoints(t *testing.T) {
 func TestMachinesAddressesAreServedButNotBound(t *testing.T) {
 	node := backendtest.Node(state.IPv4)
 	service, socket := exposed(backendtest.Victim(state.IPv4), state.ExternalIP, outside, 80)
-	expect := func(p *plan, when string, bound bool) {
+	expect := func(m *model, when string, bound bool) {
 		t.Helper()
-		guarded := p.sets[ownAddresses].Want(addrEntry(outside)).Exists
-		if p.servers[socket] == nil || p.bound.Want(outside).Exists != bound || guarded != bound {
-			t.Errorf("%s, the plan is %q", when, describe(p))
+		guarded := m.sets[ownAddresses].Want(addrEntry(outside)).Exists
+		if m.servers[socket] == nil || m.bound.Want(outside).Exists != bound || guarded != bound {
+			t.Errorf("%s, the model is %q", when, describe(m))
 		}
 	}
-	p := planOf(node, service)
-	expect(p, "with a free address", true)
-	p.yield(set[netip.Addr]{outside: {}})
-	expect(p, "when another link has it", false)
-	p.yield(nil)
-	expect(p, "when that link has let go", true)
+	m := modelOf(node, service)
+	expect(m, "with a free address", true)
+	m.setOtherAddrs(set[netip.Addr]{outside: {}})
+	expect(m, "when another link has it", false)
+	m.setOtherAddrs(nil)
+	expect(m, "when that link has let go", true)
 
 	onHost := *service
 	onHost.HostIPs = []netip.Addr{outside}
-	if !p.stage(node, []backend.Change{{Old: service, New: &onHost}}) || p.detours[socket].to.Addr != service.ClusterIP {
-		t.Errorf("no rule is written for passing packets: %v", p.detours)
+	if !m.stage(node, []backend.Change{{Old: service, New: &onHost}}) || m.detours[socket].to.Addr != service.ClusterIP {
+		t.Errorf("no rule is written for passing packets: %v", m.detours)
 	}
-	expect(p, "when it is a machine's", false)
-	if p.stage(node, []backend.Change{{Old: &onHost, New: backendtest.WithEndpoints(&onHost)}}) {
+	expect(m, "when it is a machine's", false)
+	if m.stage(node, []backend.Change{{Old: &onHost, New: backendtest.WithEndpoints(&onHost)}}) {
 		t.Error("a change of endpoints rendered the rules again")
 	}
 }
@@ -167,7 +167,7 @@ func TestAddressesThatCannotBeServedArePassedOver(t *testing.T) {
 	node, victim := backendtest.Node(state.IPv4), backendtest.Victim(state.IPv4)
 	for _, text := range []string{"0.0.0.0", "127.0.0.1", "224.0.0.1", "255.255.255.255"} {
 		service, _ := exposed(victim, state.LoadBalancerIP, netip.MustParseAddr(text), 80)
-		if diff := cmp.Diff(describe(planOf(node, victim)), describe(planOf(node, service))); diff != "" {
+		if diff := cmp.Diff(describe(modelOf(node, victim)), describe(modelOf(node, service))); diff != "" {
 			t.Errorf("%s:\n%s", text, diff)
 		}
 	}
@@ -176,23 +176,23 @@ func TestAddressesThatCannotBeServedArePassedOver(t *testing.T) {
 func TestOnlyTCPDestinationsDrain(t *testing.T) {
 	e := func(n int) netip.AddrPort { return backendtest.SpareEndpoint(state.IPv4, n) }
 	held := []destination{
-		{target: e(0), weight: 1}, {target: e(1)}, {target: e(2), weight: 1, odd: true}, {target: e(4), weight: 1}, {target: e(5)},
+		{target: e(0), weight: 1}, {target: e(1)}, {target: e(2), weight: 1, misconfigured: true}, {target: e(4), weight: 1}, {target: e(5)},
 	}
-	for protocol, want := range map[state.Protocol]difference{
-		state.TCP: {stray: held[3:4], draining: held[4:]}, state.UDP: {stray: held[3:]}, state.SCTP: {stray: held[3:]},
+	for protocol, want := range map[state.Protocol]destinationDiff{
+		state.TCP: {orphans: held[3:4], draining: held[4:]}, state.UDP: {orphans: held[3:]}, state.SCTP: {orphans: held[3:]},
 	} {
 		want.missing, want.altered = []netip.AddrPort{e(3)}, []netip.AddrPort{e(1), e(2)}
-		if got := compare(protocol, held, []netip.AddrPort{e(0), e(1), e(2), e(3)}); fmt.Sprint(got) != fmt.Sprint(want) {
+		if got := diffDestinations(protocol, held, []netip.AddrPort{e(0), e(1), e(2), e(3)}); fmt.Sprint(got) != fmt.Sprint(want) {
 			t.Errorf("%s: got %v, want %v", protocol, got, want)
 		}
 	}
 }
 
 func TestSchedulersAndAffinitySetTheKernelsFlags(t *testing.T) {
-	for got, want := range map[tuning]tuning{
-		tune(state.IPv4, "rr", 0):           {scheduler: "rr", netmask: 0xffffffff},
-		tune(state.IPv6, "sh", 0):           {scheduler: "sh", flags: 0x8, netmask: 128},
-		tune(state.IPv6, "mh", time.Minute): {scheduler: "mh", flags: 0x19, timeout: 60, netmask: 128},
+	for got, want := range map[serverConfig]serverConfig{
+		newServerConfig(state.IPv4, "rr", 0):           {scheduler: "rr", netmask: 0xffffffff},
+		newServerConfig(state.IPv6, "sh", 0):           {scheduler: "sh", flags: 0x8, netmask: 128},
+		newServerConfig(state.IPv6, "mh", time.Minute): {scheduler: "mh", flags: 0x19, timeout: 60, netmask: 128},
 	} {
 		if got != want {
 			t.Errorf("got %+v, want %+v", got, want)

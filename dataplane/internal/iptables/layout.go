@@ -31,8 +31,8 @@ var hooks = []xtables.Hook{
 	xtables.NewHook(xtables.Filter, "OUTPUT", output),
 }
 
-// The roots of the trees. The nat table cannot refuse a packet, so one that
-// must be refused is left untranslated there, and is caught in the filter table.
+// These are the roots of the dispatch trees. The nat table cannot reject or drop, so
+// such a packet is left untranslated there, and the filter table catches it.
 var (
 	addressTree  = xtables.Chain{Table: xtables.NAT, Name: prefix + "ADDR"}
 	nodePortTree = xtables.Chain{Table: xtables.NAT, Name: prefix + "PORT"}
@@ -48,12 +48,12 @@ var (
 
 // renderer turns Services into rules. Its methods are pure.
 type renderer struct {
-	prefix        string // of Services' own chains
+	prefix        string // starts the names of Services' own chains
 	family        state.Family
 	mark          xtables.Mark
 	masqueradeAll bool
 	localhost     bool // NodePorts may answer on loopback
-	localnetOpen  bool // loopback has been open to neighbours, and so needs its guard
+	localnetOpen  bool // route_localnet has been on, so localnetGuard is needed
 	dropInvalid   bool
 	node          backend.Node
 }
@@ -73,8 +73,8 @@ func newRenderer(settings backend.Settings, options Options) renderer {
 
 func (r *renderer) onLoopback() bool { return r.localhost && r.node.NodePortsOnLoopback }
 
-// frame returns the chains that do not depend on Services.
-func (r *renderer) frame() map[xtables.Chain]xtables.Rules {
+// fixedChains returns the chains that do not depend on Services.
+func (r *renderer) fixedChains() map[xtables.Chain]xtables.Rules {
 	var guard, invalid, count xtables.Rules
 	if r.onLoopback() {
 		count = xtables.Rule("-m conntrack --ctstate NEW -m conntrack --ctstate DNAT", localhostMatch)
@@ -85,7 +85,7 @@ func (r *renderer) frame() map[xtables.Chain]xtables.Rules {
 	if r.dropInvalid {
 		invalid = xtables.Rule(invalidMatch, "-j DROP")
 	}
-	refuse := func(trees ...xtables.Chain) (rules xtables.Rules) {
+	reject := func(trees ...xtables.Chain) (rules xtables.Rules) {
 		for _, tree := range trees {
 			rules += xtables.Rule("-m conntrack --ctstate NEW -m conntrack ! --ctstate DNAT -j", tree.Name)
 		}
@@ -94,10 +94,10 @@ func (r *renderer) frame() map[xtables.Chain]xtables.Rules {
 	return map[xtables.Chain]xtables.Rules{
 		{Table: xtables.NAT, Name: services}:    xtables.Rule("-j", addressTree.Name) + r.nodePortJumps(),
 		{Table: xtables.NAT, Name: postrouting}: r.mark.Masquerade(),
-		{Table: xtables.Filter, Name: input}: guard + refuse(firewallTree, noExternalTree, noNodePortTree) +
+		{Table: xtables.Filter, Name: input}: guard + reject(firewallTree, noExternalTree, noNodePortTree) +
 			xtables.Rule("-j", healthTree.Name),
-		{Table: xtables.Filter, Name: forward}: invalid + refuse(firewallTree, noClusterIPTree, noExternalTree) + r.mark.AcceptForwarded(),
-		{Table: xtables.Filter, Name: output}:  count + refuse(firewallTree, noClusterIPTree),
+		{Table: xtables.Filter, Name: forward}: invalid + reject(firewallTree, noClusterIPTree, noExternalTree) + r.mark.AcceptForwarded(),
+		{Table: xtables.Filter, Name: output}:  count + reject(firewallTree, noClusterIPTree),
 	}
 }
 

@@ -12,14 +12,14 @@ import (
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
-// footprint is the objects that one Service needs. Some, such as a hairpin, may
-// be listed more than once, and be needed by other Services too.
-type footprint struct {
+// objects is the elements and chains that one Service needs. Some, such as a
+// hairpin, may be listed more than once, and other Services may need them too.
+type objects struct {
 	members []member
 	lists   []endpointList
 	chains  []chain
-	// sticky are the endpoints that need a ticket.
-	sticky []ticketKey
+	// affinityKeys are the endpoints that need an affinity ID.
+	affinityKeys []affinityKey
 }
 
 // member is an element with its comment, or with the chain that it jumps to.
@@ -34,62 +34,64 @@ type endpointList struct {
 	endpoints []netip.AddrPort
 }
 
-func (f *footprint) add(e element, text string) { f.members = append(f.members, member{e, text}) }
+func (objs *objects) add(e element, text string) {
+	objs.members = append(objs.members, member{e, text})
+}
 
 // addChain returns the chain's name.
-func (f *footprint) addChain(c chain) string {
-	if !f.hasChain(c.name) {
-		f.chains = append(f.chains, c)
+func (objs *objects) addChain(c chain) string {
+	if !objs.hasChain(c.name) {
+		objs.chains = append(objs.chains, c)
 	}
 	return c.name
 }
 
-func (f *footprint) hasChain(name string) bool {
-	return slices.ContainsFunc(f.chains, func(c chain) bool { return c.name == name })
+func (objs *objects) hasChain(name string) bool {
+	return slices.ContainsFunc(objs.chains, func(c chain) bool { return c.name == name })
 }
 
-func (l layout) footprint(service *state.Service) footprint {
-	var f footprint
+func (l layout) serviceObjects(service *state.Service) objects {
+	var objs objects
 	name := label(string(service.Name))
-	f.add(addrElement(clusterIPs, service.ClusterIP), "")
+	objs.add(addrElement(clusterIPs, service.ClusterIP), "")
 	for i := range service.Ports {
 		port := &service.Ports[i]
 		for _, frontend := range port.Frontends {
-			s, home := addressSide, internalFrontends
-			if frontend.Kind == state.NodePort {
-				s = nodePortSide
+			class, frontends := addressClass, addressClass.frontends
+			switch frontend.Kind {
+			case state.NodePort:
+				class, frontends = nodePortClass, nodePortClass.frontends
+			case state.ClusterIP:
+				frontends = internalFrontends
 			}
-			if frontend.Kind != state.ClusterIP {
-				home = s.frontends
-			}
-			f.add(element{frontend.Socket, home}, name)
+			objs.add(element{frontend.Socket, frontends}, name)
 			if frontend.Kind == state.LoadBalancerIP && service.Restricted {
-				f.add(element{frontend.Socket, firewalls}, f.addChain(firewallChain(l.node, service)))
+				objs.add(element{frontend.Socket, firewalls}, objs.addChain(firewallChain(l.node, service)))
 			}
-			// The policy is in place before the first endpoint is.
+			// The policy is written even without endpoints, so that it applies to the first one.
 			externalLocal := frontend.Kind != state.ClusterIP && service.ExternalLocal
 			if externalLocal {
-				f.add(element{frontend.Socket, s.localPolicy}, "")
+				objs.add(element{frontend.Socket, class.localPolicy}, "")
 			}
 			if len(port.Cluster) == 0 {
-				f.add(element{frontend.Socket, s.noEndpoints}, "")
+				objs.add(element{frontend.Socket, class.noEndpoints}, "")
 				continue
 			}
 			usual := pool{service, port, frontend.Kind == state.ClusterIP && service.InternalLocal}
-			f.addPool(frontend.Socket, s.usual, usual)
+			objs.addPool(frontend.Socket, class.usual, usual)
 			if externalLocal {
-				f.addPool(frontend.Socket, s.local, pool{service, port, true})
+				objs.addPool(frontend.Socket, class.local, pool{service, port, true})
 			}
 		}
 		for _, list := range [...][]netip.AddrPort{port.Cluster, port.Local} {
 			for _, endpoint := range list {
 				if l.node.Hairpins(port, endpoint) {
-					f.add(addrElement(hairpins, endpoint.Addr()), "")
+					objs.add(addrElement(hairpins, endpoint.Addr()), "")
 				}
 			}
 		}
 	}
-	return f
+	return objs
 }
 
 // pool is one of the two endpoint lists of a port.
@@ -106,16 +108,16 @@ func (p pool) endpoints() []netip.AddrPort {
 	return p.port.Cluster
 }
 
-func (f *footprint) addPool(frontend state.Socket, through picker, p pool) {
+func (objs *objects) addPool(frontend state.Socket, through picker, p pool) {
 	list := p.endpoints()
 	if len(list) == 0 {
 		return
 	}
-	f.lists = append(f.lists, endpointList{through.slotsOf(frontend), list})
+	objs.lists = append(objs.lists, endpointList{through.slotsOf(frontend), list})
 	if detour := (element{frontend, through.detours}); p.service.Affinity > 0 {
-		f.add(detour, f.addAffinity(p))
+		objs.add(detour, objs.addAffinity(p))
 	} else if len(list) > smallDraw {
-		f.add(detour, f.addChain(through.largeChain(frontend, len(list))))
+		objs.add(detour, objs.addChain(through.largeChain(frontend, len(list))))
 	}
 }
 
