@@ -74,15 +74,11 @@ func (p *portRenderer) frontend(f state.Frontend) {
 		reject, local = noClusterIPTree, p.service.InternalLocal
 	case state.NodePort:
 		translate, reject = nodePortTree, noNodePortTree
-	case state.LoadBalancerIP, state.ExternalIP:
 	}
 	addEntry := func(tree xtables.Chain, target string) { p.out.addEntry(tree, f.Socket, p.label, target) }
 
 	if len(p.port.Cluster) == 0 {
-		addEntry(reject, map[state.Family]string{
-			state.IPv4: "REJECT --reject-with icmp-port-unreachable",
-			state.IPv6: "REJECT --reject-with icmp6-port-unreachable",
-		}[p.family])
+		addEntry(reject, xtables.Reject(p.family))
 		return
 	}
 	noLocalEndpoints := local && len(p.port.Local) == 0

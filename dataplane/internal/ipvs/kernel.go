@@ -2,6 +2,7 @@ package ipvs
 
 import (
 	"errors"
+	"net/netip"
 	"os"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/ipvs/ipset"
@@ -57,4 +58,44 @@ func (k *kernel) entries(name string) (set[ipset.Entry], error) {
 		return nil, nil
 	}
 	return entries, err
+}
+
+// inventory is what one proxy has made, according to its ipsets.
+type inventory struct {
+	sets []string // the names of kube-proxy's ipsets
+	// servers has kube-proxy's NodePorts without an address.
+	servers set[state.Socket]
+	addrs   set[netip.Addr]
+}
+
+func (k *kernel) ourInventory() (inventory, error) {
+	found := inventory{servers: set[state.Socket]{}, addrs: set[netip.Addr]{}}
+	servers, serversErr := k.entries(ownServers.in(k.family).Name)
+	for entry := range servers {
+		found.servers.add(entry.Socket)
+	}
+	addrs, addrsErr := k.entries(ownAddresses.in(k.family).Name)
+	for entry := range addrs {
+		found.addrs.add(entry.Addr)
+	}
+	return found, errors.Join(serversErr, addrsErr)
+}
+
+func (i inventory) hasServer(socket state.Socket, nodeAddrs set[netip.Addr]) bool {
+	return i.servers.has(socket) ||
+		nodeAddrs.has(socket.Addr) && i.servers.has(state.Socket{Protocol: socket.Protocol, Port: socket.Port})
+}
+
+// sockets returns every socket for which hasServer is true.
+func (i inventory) sockets(nodeAddrs set[netip.Addr]) (sockets []state.Socket) {
+	for socket := range i.servers {
+		if socket.Addr.IsValid() {
+			sockets = append(sockets, socket)
+			continue
+		}
+		for addr := range nodeAddrs {
+			sockets = append(sockets, state.Socket{Addr: addr, Protocol: socket.Protocol, Port: socket.Port})
+		}
+	}
+	return sockets
 }

@@ -63,66 +63,40 @@ func (b *Backend) kubeProxyRuns() bool {
 	return found
 }
 
-// kubeProxyInventory is what kube-proxy has made, according to its ipsets.
-type kubeProxyInventory struct {
-	sets []string // the names of its ipsets that exist
-	// servers has NodePorts without an address.
-	servers set[state.Socket]
-	addrs   set[netip.Addr]
-}
-
-func (k *kernel) kubeProxyInventory() (kubeProxyInventory, error) {
-	inventory := kubeProxyInventory{servers: set[state.Socket]{}, addrs: set[netip.Addr]{}}
+// kubeProxyInventory reads what kube-proxy has made from its ipsets.
+func (k *kernel) kubeProxyInventory() (inventory, error) {
+	found := inventory{servers: set[state.Socket]{}, addrs: set[netip.Addr]{}}
 	names, err := k.sets.Names()
 	if err != nil {
-		return inventory, err
+		return found, err
 	}
 	for _, suffix := range kubeProxySets {
 		name := kubeProxySetName(k.family, suffix)
 		if !slices.Contains(names, name) {
 			continue
 		}
-		inventory.sets = append(inventory.sets, name)
+		found.sets = append(found.sets, name)
 		entries, err := k.entries(name)
 		if err != nil {
-			return inventory, err
+			return found, err
 		}
 		for entry := range entries {
 			switch suffix {
 			case "CLUSTER-IP", "EXTERNAL-IP", "EXTERNAL-IP-LOCAL", "LOAD-BALANCER":
-				inventory.servers.add(entry.Socket)
-				inventory.addrs.add(entry.Addr)
+				found.servers.add(entry.Socket)
+				found.addrs.add(entry.Addr)
 			case "IPVS-IPS":
-				inventory.addrs.add(entry.Addr)
+				found.addrs.add(entry.Addr)
 			case "NODE-PORT-SCTP-HASH":
-				inventory.servers.add(entry.Socket)
+				found.servers.add(entry.Socket)
 			case "NODE-PORT-TCP":
-				inventory.servers.add(state.Socket{Protocol: state.TCP, Port: entry.Port})
+				found.servers.add(state.Socket{Protocol: state.TCP, Port: entry.Port})
 			case "NODE-PORT-UDP":
-				inventory.servers.add(state.Socket{Protocol: state.UDP, Port: entry.Port})
+				found.servers.add(state.Socket{Protocol: state.UDP, Port: entry.Port})
 			}
 		}
 	}
-	return inventory, nil
-}
-
-func (r kubeProxyInventory) hasServer(socket state.Socket, nodeAddrs set[netip.Addr]) bool {
-	return r.servers.has(socket) ||
-		nodeAddrs.has(socket.Addr) && r.servers.has(state.Socket{Protocol: socket.Protocol, Port: socket.Port})
-}
-
-// sockets returns every socket for which hasServer is true.
-func (r kubeProxyInventory) sockets(nodeAddrs set[netip.Addr]) (sockets []state.Socket) {
-	for socket := range r.servers {
-		if socket.Addr.IsValid() {
-			sockets = append(sockets, socket)
-			continue
-		}
-		for addr := range nodeAddrs {
-			sockets = append(sockets, state.Socket{Addr: addr, Protocol: socket.Protocol, Port: socket.Port})
-		}
-	}
-	return sockets
+	return found, nil
 }
 
 // RemoveKubeProxy deletes what a kube-proxy in IPVS mode left in one family: its
@@ -137,20 +111,11 @@ func RemoveKubeProxy(ctx context.Context, family state.Family, exclude []netip.P
 		if err != nil || len(kubeProxy.sets) == 0 {
 			return err
 		}
-		ourServers, ourAddrs, err := k.ourInventory()
+		ours, err := k.ourInventory()
 		if err != nil {
 			return err
 		}
-		linkAddrs, otherAddrs, err := k.link.addresses()
-		if err != nil {
-			return err
-		}
-		// A listing would skip servers while the other family's are being deleted.
-		sockets := slices.DeleteFunc(kubeProxy.sockets(otherAddrs), func(socket state.Socket) bool {
-			return ourServers.has(socket) || covers(exclude, socket.Addr)
-		})
-		unwanted := func(addr netip.Addr) bool { return kubeProxy.addrs.has(addr) && !ourAddrs.has(addr) }
-		if err := k.unbindAndDelete(ctx, sockets, linkAddrs, unwanted); err != nil {
+		if err := k.deleteListed(ctx, kubeProxy, ours, exclude); err != nil {
 			return err
 		}
 		if err := k.destroy(ctx, kubeProxy.sets); err != nil {

@@ -187,11 +187,11 @@ func (k *kernel) earlierRunIntact() (bool, error) {
 	if err := k.link.find(); err != nil || !k.link.ours {
 		return false, err
 	}
-	servers, _, err := k.ourInventory()
+	ours, err := k.ourInventory()
 	if err != nil {
 		return false, err
 	}
-	return mostExist(maps.All(servers), servers.has, k.table.has)
+	return mostExist(maps.All(ours.servers), ours.servers.has, k.table.has)
 }
 
 func (b *Backend) writesIntact() (bool, error) {

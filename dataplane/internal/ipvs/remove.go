@@ -24,7 +24,8 @@ func Remove(ctx context.Context, family state.Family, variant xtables.Variant) e
 		}
 		// The sets are made first and destroyed last, so without them there are no
 		// servers, addresses or chains.
-		if ours := slices.DeleteFunc(names, func(name string) bool { return !strings.HasPrefix(name, setPrefixes[family]) }); len(ours) > 0 {
+		ours := slices.DeleteFunc(names, func(name string) bool { return !strings.HasPrefix(name, setPrefixes[family]) })
+		if len(ours) > 0 {
 			if err := k.removeOurs(ctx, variant, ours); err != nil {
 				return err
 			}
@@ -64,7 +65,7 @@ func (k *kernel) releaseLink() error {
 }
 
 func (k *kernel) removeOurs(ctx context.Context, variant xtables.Variant, sets []string) error {
-	servers, addrs, err := k.ourInventory()
+	ours, err := k.ourInventory()
 	if err != nil {
 		return err
 	}
@@ -72,17 +73,7 @@ func (k *kernel) removeOurs(ctx context.Context, variant xtables.Variant, sets [
 	if err != nil {
 		return err
 	}
-	linkAddrs, otherAddrs, err := k.link.addresses()
-	if err != nil {
-		return err
-	}
-	var sockets []state.Socket
-	for socket := range servers {
-		if !kubeProxy.hasServer(socket, otherAddrs) {
-			sockets = append(sockets, socket)
-		}
-	}
-	if err := k.unbindAndDelete(ctx, sockets, linkAddrs, func(addr netip.Addr) bool { return addrs.has(addr) && !kubeProxy.addrs.has(addr) }); err != nil {
+	if err := k.deleteListed(ctx, ours, kubeProxy, nil); err != nil {
 		return err
 	}
 	if err := removeChains(ctx, k.family, variant); err != nil {
@@ -122,32 +113,26 @@ func withLoadedKernel(family state.Family, f func(*kernel) error) error {
 	return errors.Join(f(k), k.close())
 }
 
-// ourInventory returns the servers and addresses that our ipsets record.
-func (k *kernel) ourInventory() (servers set[state.Socket], addrs set[netip.Addr], _ error) {
-	servers, addrs = set[state.Socket]{}, set[netip.Addr]{}
-	serverEntries, serversErr := k.entries(ownServers.in(k.family).Name)
-	for entry := range serverEntries {
-		servers.add(entry.Socket)
+// deleteListed unbinds the addresses of one inventory and then deletes its virtual
+// servers. It spares what keep also lists, and servers in the excluded ranges.
+func (k *kernel) deleteListed(ctx context.Context, remove, keep inventory, exclude []netip.Prefix) error {
+	linkAddrs, otherAddrs, err := k.link.addresses()
+	if err != nil {
+		return err
 	}
-	addrEntries, addrsErr := k.entries(ownAddresses.in(k.family).Name)
-	for entry := range addrEntries {
-		addrs.add(entry.Addr)
-	}
-	return servers, addrs, errors.Join(serversErr, addrsErr)
-}
-
-// unbindAndDelete unbinds the link's unwanted addresses, and then deletes virtual servers.
-func (k *kernel) unbindAndDelete(ctx context.Context, sockets []state.Socket, linkAddrs set[netip.Addr], unwanted func(netip.Addr) bool) error {
 	for addr := range linkAddrs {
-		if unwanted(addr) {
+		if remove.addrs.has(addr) && !keep.addrs.has(addr) {
 			if err := errors.Join(ctx.Err(), k.link.unbind(addr)); err != nil {
 				return err
 			}
 		}
 	}
-	for _, socket := range sockets {
-		if err := errors.Join(ctx.Err(), k.table.delete(socket)); err != nil {
-			return err
+	// The kernel's own listing would skip servers while the other family's are being deleted.
+	for _, socket := range remove.sockets(otherAddrs) {
+		if !keep.hasServer(socket, otherAddrs) && !covers(exclude, socket.Addr) {
+			if err := errors.Join(ctx.Err(), k.table.delete(socket)); err != nil {
+				return err
+			}
 		}
 	}
 	return nil

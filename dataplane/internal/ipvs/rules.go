@@ -36,8 +36,6 @@ func hook(table xtables.Table, builtin string) xtables.Hook {
 // packet that the source ranges forbid to a blackhole, and filter drops it there.
 var blackholes = [...]netip.Addr{state.IPv4: netip.MustParseAddr("192.0.0.8"), state.IPv6: netip.MustParseAddr("100::")}
 
-var portUnreachable = [...]string{state.IPv4: "icmp-port-unreachable", state.IPv6: "icmp6-port-unreachable"}
-
 // directions tell the set match to look up a packet's destination, and its
 // source as the peer.
 var directions = map[ipset.Type]string{
@@ -91,7 +89,7 @@ func render(settings backend.Settings, pods backend.PodDetector, detours map[sta
 		filter(chainPrefix + "INPUT"): dropUnadmitted +
 			rule("-p tcp", in(healthPorts), "-j ACCEPT") +
 			// Without this, a daemon that listens on all addresses answers on every Service's.
-			rule("-m conntrack --ctstate NEW", in(ownAddresses), notIn(ownServers), "-j REJECT --reject-with", portUnreachable[family]),
+			rule("-m conntrack --ctstate NEW", in(ownAddresses), notIn(ownServers), "-j", xtables.Reject(family)),
 
 		filter(chainPrefix + "FORWARD"): dropUnadmitted + mark.AcceptForwarded(),
 

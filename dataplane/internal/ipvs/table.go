@@ -26,10 +26,7 @@ func openTable() (*table, error) {
 func (t *table) close() { t.handle.Close() }
 
 func addressFamily(family state.Family) int {
-	if family == state.IPv6 {
-		return unix.AF_INET6
-	}
-	return unix.AF_INET
+	return [...]int{state.IPv4: unix.AF_INET, state.IPv6: unix.AF_INET6}[family]
 }
 
 func toMoby(socket state.Socket, t serverConfig) *moby.Service {

@@ -23,7 +23,7 @@ type access struct {
 	token  string
 }
 
-// The parts of a kubeconfig that kube-proxy's have.
+// These are the fields that a kubeconfig for kube-proxy uses.
 type (
 	cluster struct {
 		Server     string `json:"server"`
@@ -62,21 +62,25 @@ func find(list []named, name string) named {
 	return named{}
 }
 
-func (c *Client) access() (access, error) {
+// fileReader reads the files that a kubeconfig names.
+type fileReader func(path string) ([]byte, error)
+
+func relativeTo(dir string) fileReader {
+	return func(path string) ([]byte, error) {
+		if !filepath.IsAbs(path) {
+			path = filepath.Join(dir, path)
+		}
+		return os.ReadFile(path)
+	}
+}
+
+func (c *Client) access() (a access, _ error) {
 	if c.kubeconfig == "" {
-		return c.podAccess()
+		return podAccess(c.master, relativeTo(serviceAccountDir))
 	}
 	content, err := os.ReadFile(c.kubeconfig)
-	var config kubeconfig
 	if err == nil {
-		err = yaml.Unmarshal(content, &config)
-	}
-	var a access
-	if err == nil {
-		context := find(config.Contexts, config.Current).Context
-		where := find(config.Clusters, context.Cluster).Cluster
-		where.Server = cmp.Or(c.master, where.Server)
-		a, err = newAccess(where, find(config.Users, context.User).User, filepath.Dir(c.kubeconfig))
+		a, err = parseKubeconfig(content, c.master, relativeTo(filepath.Dir(c.kubeconfig)))
 	}
 	if err != nil {
 		return access{}, fmt.Errorf("reading the kubeconfig %s: %w", c.kubeconfig, err)
@@ -84,28 +88,36 @@ func (c *Client) access() (access, error) {
 	return a, nil
 }
 
-func (c *Client) podAccess() (access, error) {
-	server := c.master
-	// This works only where the pod's variables have been set to the real address.
+// parseKubeconfig uses the current context, with master in place of its server if that is set.
+func parseKubeconfig(content []byte, master string, readFile fileReader) (access, error) {
+	var config kubeconfig
+	if err := yaml.Unmarshal(content, &config); err != nil {
+		return access{}, err
+	}
+	context := find(config.Contexts, config.Current).Context
+	where := find(config.Clusters, context.Cluster).Cluster
+	where.Server = cmp.Or(master, where.Server)
+	return newAccess(where, find(config.Users, context.User).User, readFile)
+}
+
+func podAccess(server string, readFile fileReader) (access, error) {
+	// The variables usually hold a ClusterIP, which works only once the node has Service rules.
 	if host := os.Getenv("KUBERNETES_SERVICE_HOST"); server == "" && host != "" {
 		server = net.JoinHostPort(host, cmp.Or(os.Getenv("KUBERNETES_SERVICE_PORT"), "443"))
 	}
 	if server == "" {
 		return access{}, errors.New("there is no API server to ask: pass --master or --kubeconfig")
 	}
-	return newAccess(cluster{Server: server, CAFile: "ca.crt"}, user{TokenFile: "token"}, serviceAccountDir)
+	return newAccess(cluster{Server: server, CAFile: "ca.crt"}, user{TokenFile: "token"}, readFile)
 }
 
-func newAccess(where cluster, who user, dir string) (access, error) {
+func newAccess(where cluster, who user, readFile fileReader) (access, error) {
 	var errs []error
 	read := func(data []byte, path string) []byte {
 		if len(data) > 0 || path == "" {
 			return data
 		}
-		if !filepath.IsAbs(path) {
-			path = filepath.Join(dir, path)
-		}
-		data, err := os.ReadFile(path)
+		data, err := readFile(path)
 		errs = append(errs, err)
 		return data
 	}
@@ -125,7 +137,8 @@ func newAccess(where cluster, who user, dir string) (access, error) {
 	}
 	if certificate := read(who.CertData, who.CertFile); len(certificate) > 0 {
 		pair, err := tls.X509KeyPair(certificate, read(who.KeyData, who.KeyFile))
-		a.tls.Certificates, errs = []tls.Certificate{pair}, append(errs, err)
+		a.tls.Certificates = []tls.Certificate{pair}
+		errs = append(errs, err)
 	} else if who.Exec != nil && a.token == "" {
 		errs = append(errs, errors.New("the agent runs no credential plugins: use a token or a client certificate"))
 	}

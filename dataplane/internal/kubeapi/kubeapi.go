@@ -37,8 +37,8 @@ type Client struct {
 	master, kubeconfig string
 	service            state.Name
 
-	replicas paced[[]string]
-	bundle   paced[[]byte]
+	replicas throttled[[]string]
+	bundle   throttled[[]byte]
 }
 
 // New returns a client of the API server at master, or else of the one in the
@@ -102,7 +102,7 @@ func (c *Client) Bundle(ctx context.Context) ([]byte, error) {
 }
 
 func (c *Client) get(ctx context.Context, path string, into any) error {
-	// Read each time, because tokens and certificates are replaced under us.
+	// The files are read for every request, because tokens and certificates are rotated.
 	a, err := c.access()
 	if err != nil {
 		return err
@@ -133,28 +133,29 @@ func (c *Client) get(ctx context.Context, path string, into any) error {
 	return body.Decode(into)
 }
 
-// paced repeats the last answer when it is asked again too soon, and the last
-// good one when a read fails.
-type paced[T any] struct {
-	mu     sync.Mutex
-	value  T
-	err    error
-	known  bool
-	pause  time.Duration
-	notYet time.Time
+// throttled spaces out reads of the API server. It repeats the last answer when it
+// is asked again too soon, and the last good one when a read fails.
+type throttled[T any] struct {
+	mu       sync.Mutex
+	value    T
+	err      error
+	known    bool
+	pause    time.Duration
+	nextRead time.Time
 }
 
-func (p *paced[T]) get(read func() (T, error)) (T, error) {
+func (p *throttled[T]) get(read func() (T, error)) (T, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if overdue := time.Since(p.notYet); overdue >= 0 {
-		if p.pause = min(2*p.pause, maxPause); overdue > maxPause {
+	if overdue := time.Since(p.nextRead); overdue >= 0 {
+		p.pause = min(2*p.pause, maxPause)
+		if overdue > maxPause {
 			p.pause = minPause
 		}
 		if value, err := read(); err == nil || !p.known {
 			p.value, p.err, p.known = value, err, err == nil
 		}
-		p.notYet = time.Now().Add(p.pause/2 + rand.N(p.pause/2))
+		p.nextRead = time.Now().Add(p.pause/2 + rand.N(p.pause/2))
 	}
 	return p.value, p.err
 }

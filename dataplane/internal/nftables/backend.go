@@ -15,6 +15,7 @@ import (
 	"fmt"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
@@ -46,30 +47,22 @@ func New(settings backend.Settings) (*Backend, error) {
 	if err != nil {
 		return nil, fmt.Errorf("nftables mode needs the kernel's netfilter interface (module nfnetlink): %w", err)
 	}
-	b := &Backend{
-		model:         newModel(settings),
-		needsReadBack: true,
-		conn:          conn,
-		writer:        writer{Batch: conn.NewBatch(), table: tableName, family: settings.Family},
-		log:           settings.Log,
-		syncFailures: prometheus.NewCounter(prometheus.CounterOpts{
-			Name: "kubeproxy_sync_proxy_rules_nftables_sync_failures_total",
-			Help: "Writes to nftables that failed.",
-		}),
-		cleanupFailures: prometheus.NewCounter(prometheus.CounterOpts{
-			Name: "kubeproxy_sync_proxy_rules_nftables_cleanup_failures_total",
-			Help: "Deletions of unused nftables chains that failed.",
-		}),
-	}
-	err = probe(conn, settings.Family, features)
-	if err == nil {
-		err = errors.Join(settings.Metrics.Register(b.syncFailures), settings.Metrics.Register(b.cleanupFailures))
-	}
-	if err != nil {
+	if err := probe(conn, settings.Family, features); err != nil {
 		conn.Close()
 		return nil, err
 	}
-	return b, nil
+	return &Backend{
+		model: newModel(settings), needsReadBack: true, conn: conn, log: settings.Log,
+		writer: writer{Batch: conn.NewBatch(), table: tableName, family: settings.Family},
+		syncFailures: promauto.With(settings.Metrics).NewCounter(prometheus.CounterOpts{
+			Name: "kubeproxy_sync_proxy_rules_nftables_sync_failures_total",
+			Help: "Writes to nftables that failed.",
+		}),
+		cleanupFailures: promauto.With(settings.Metrics).NewCounter(prometheus.CounterOpts{
+			Name: "kubeproxy_sync_proxy_rules_nftables_cleanup_failures_total",
+			Help: "Deletions of unused nftables chains that failed.",
+		}),
+	}, nil
 }
 
 // Stage implements [backend.Backend].

@@ -239,7 +239,8 @@ func (l *lister) readElements() error {
 	l.lists = make(map[element]placement, len(collectors))
 	for e, collector := range collectors {
 		held, repeated := collector.placement()
-		l.lists[e], repeats = held, repeats || repeated
+		l.lists[e] = held
+		repeats = repeats || repeated
 	}
 	if repeats {
 		return errResized

@@ -36,9 +36,6 @@ func (w *flushDetector) intact(ours map[Table]Size) (bool, error) {
 		w.generation = generation
 		return true, nil
 	}
-	if w.foreign == nil {
-		w.foreign = map[Table]int{}
-	}
 	for _, table := range Tables {
 		entries, _, err := legacySize(w.program.family, table)
 		if err != nil {

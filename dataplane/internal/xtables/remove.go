@@ -3,7 +3,6 @@ package xtables
 import (
 	"context"
 	"errors"
-	"maps"
 	"slices"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
@@ -23,13 +22,12 @@ func (p *Program) Remove(ctx context.Context, owns func(Chain) bool, shared ...C
 	if err != nil {
 		return nil, err
 	}
-	maps.DeleteFunc(found.hooks, func(hook Hook, _ int) bool {
-		target := Chain{hook.From.Table, jumpTarget(hook.Rule)}
-		if slices.Contains(shared, target) {
+	for hook := range found.hooks {
+		if target := (Chain{hook.From.Table, jumpTarget(hook.Rule)}); slices.Contains(shared, target) {
 			delete(found.chains, target)
+			delete(found.hooks, hook)
 		}
-		return slices.Contains(shared, target)
-	})
+	}
 	var none Ruleset
 	chains, hooks := none.chains.Compare(found.chains, backend.Compare), none.hooks.Compare(found.hooks, backend.Compare)
 	// The nat table goes last, because reject rules without it would turn working Services away.

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
+	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
 // Table is an iptables table.
@@ -99,6 +100,11 @@ func FromPod(pods backend.PodDetector, negated bool) (beforeDestination, afterDe
 		return "", not + "-i " + pods.InterfacePrefix + "+"
 	}
 	return "", not + "-i " + pods.Interface
+}
+
+// Reject returns the target that answers with "port unreachable".
+func Reject(family state.Family) string {
+	return "REJECT --reject-with " + [...]string{state.IPv4: "icmp", state.IPv6: "icmp6"}[family] + "-port-unreachable"
 }
 
 // Mark is the bit of the packet mark that asks for SNAT.

@@ -53,7 +53,7 @@ func NewRuleset(program *Program, prefix string, hooks []Hook, metrics prometheu
 		program: program,
 		owns:    HasPrefix(prefix),
 		sizes:   map[Table]Size{},
-		flushes: flushDetector{program: program, hooks: hooks},
+		flushes: flushDetector{program: program, hooks: hooks, foreign: map[Table]int{}},
 		failures: promauto.With(metrics).NewCounter(prometheus.CounterOpts{
 			Name: "kubeproxy_sync_proxy_rules_iptables_restore_failures_total",
 			Help: "Runs of iptables-restore that failed.",

@@ -20,19 +20,14 @@ const (
 	Legacy Variant = "legacy"
 )
 
-func plainName(family state.Family) string {
-	if family == state.IPv6 {
-		return "ip6tables"
-	}
-	return "iptables"
-}
+var plainNames = [...]string{state.IPv4: "iptables", state.IPv6: "ip6tables"}
 
 // choose returns the name of the program to run, and its variant.
 func choose(ctx context.Context, family state.Family, want Variant) (string, Variant, error) {
 	if want == Auto {
 		want = kubeletVariant(ctx)
 	}
-	plain := plainName(family)
+	plain := plainNames[family]
 	names := []string{plain}
 	if want != Auto {
 		names = append(names, plain+"-"+string(want))
@@ -65,7 +60,7 @@ func kubeletVariant(ctx context.Context) Variant {
 			if variant == NFT {
 				args = []string{"-t", string(Mangle)}
 			}
-			listing, _ := run(ctx, nil, fmt.Sprintf("%s-%s-save", plainName(family), variant), args...)
+			listing, _ := run(ctx, nil, fmt.Sprintf("%s-%s-save", plainNames[family], variant), args...)
 			if bytes.Contains(listing, []byte("\n:KUBE-IPTABLES-HINT ")) || bytes.Contains(listing, []byte("\n:KUBE-KUBELET-CANARY ")) {
 				return variant
 			}

@@ -21,8 +21,8 @@ func TestCommentsStayText(t *testing.T) {
 	}
 }
 
-func TestAListingHasOnlyWhatIsOurs(t *testing.T) {
-	got := parse([]byte(`# Generated
+// saved has one table as iptables-save prints it, and one as iptables -S does.
+const saved = `# Generated
 *nat
 :OUTPUT ACCEPT [0:0]
 :OURS-EMPTY - [0:0]
@@ -40,7 +40,10 @@ COMMIT
 -N OURS-A
 -A OURS-A -j DROP
 COMMIT
-`), HasPrefix("OURS-"))
+`
+
+func TestAListingHasOnlyWhatIsOurs(t *testing.T) {
+	got := parse([]byte(saved), HasPrefix("OURS-"))
 	want := listing{
 		chains: map[Chain]Rules{{NAT, "OURS-EMPTY"}: "", {NAT, "OURS-A"}: "-j RETURN\n-j THEIRS\n", {Filter, "OURS-A"}: "-j DROP\n"},
 		hooks:  map[Hook]int{{Chain{NAT, "OUTPUT"}, "-j OURS-A"}: 2},
@@ -61,4 +64,25 @@ func TestAChainIsWholeBeforeAnythingLeadsToIt(t *testing.T) {
 	if got := string(script(NAT, steps)); got != want {
 		t.Errorf("got\n%s\nwant\n%s", got, want)
 	}
+}
+
+// Any text can be read. What is found in it is ours, and is found again in the
+// script that would write it.
+func FuzzListing(f *testing.F) {
+	f.Add([]byte(saved))
+	f.Fuzz(func(t *testing.T, text []byte) {
+		owns := HasPrefix("OURS-")
+		found := parse(text, owns)
+		for hook := range found.hooks {
+			if owns(hook.From) || !owns(Chain{hook.From.Table, jumpTarget(hook.Rule)}) {
+				t.Errorf("%q is no jump from another's chain to ours", hook)
+			}
+		}
+		for chain, rules := range found.chains {
+			again := parse(script(chain.Table, []step{{declare: chain.Name, rules: rules}}), owns)
+			if got, exists := again.chains[chain]; !owns(chain) || !exists || got != rules {
+				t.Errorf("%q with %q reads back as %q", chain, rules, again.chains)
+			}
+		}
+	})
 }

@@ -13,14 +13,17 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/nfnetlink"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
-// MaxEntries is the most that a hash set takes. Memory grows only with use.
-const MaxEntries = 1 << 24
-
-// batchSize keeps a message well below the 64 KB that an attribute can hold.
-const batchSize = 400
+const (
+	// maxEntries is the most that a hash set takes. Memory grows only with use.
+	maxEntries = 1 << 24
+	// batchSize keeps a message well below the 64 KB that an attribute can hold.
+	batchSize    = 400
+	headerLength = 4 // struct nfgenmsg
+)
 
 // Errors that callers act on.
 var (
@@ -48,7 +51,7 @@ func Open() (*Conn, error) {
 		return nil, fmt.Errorf("opening a netfilter socket: %w", err)
 	}
 	c := &Conn{socket}
-	if _, err := c.call(nl.IPSET_CMD_PROTOCOL, 0, "", nil); err != nil {
+	if err := c.call(nl.IPSET_CMD_PROTOCOL, 0, "", nil, nil); err != nil {
 		socket.Close()
 		if errors.Is(err, unix.EINVAL) { // what nfnetlink says of an unknown subsystem
 			return nil, ErrUnsupported
@@ -71,14 +74,11 @@ func (c *Conn) Check(set Set) error {
 // program can list the set even if it is older than the kernel.
 func (c *Conn) revision(set Set) (uint8, error) {
 	revision := uint8(1) // the first with SCTP
-	replies, err := c.call(nl.IPSET_CMD_TYPE, 0, "", set.encodeType)
-	if err == nil {
-		err = decode(replies, func(d *netlink.AttributeDecoder) {
-			if d.Type() == nl.IPSET_ATTR_REVISION_MIN {
-				revision = max(revision, d.Uint8())
-			}
-		})
-	}
+	err := c.call(nl.IPSET_CMD_TYPE, 0, "", set.encodeType, func(d *netlink.AttributeDecoder) {
+		if d.Type() == nl.IPSET_ATTR_REVISION_MIN {
+			revision = max(revision, d.Uint8())
+		}
+	})
 	if err != nil {
 		return 0, fmt.Errorf("this kernel has no %s ipsets of type %s: %w", set.Family, set.Type, err)
 	}
@@ -87,14 +87,11 @@ func (c *Conn) revision(set Set) (uint8, error) {
 
 func (s Set) encodeType(e *netlink.AttributeEncoder) {
 	e.String(nl.IPSET_ATTR_TYPENAME, string(s.Type))
-	switch {
-	case s.Type == Ports:
-		e.Uint8(nl.IPSET_ATTR_FAMILY, unix.NFPROTO_UNSPEC)
-	case s.Family == state.IPv4:
-		e.Uint8(nl.IPSET_ATTR_FAMILY, unix.NFPROTO_IPV4)
-	default:
-		e.Uint8(nl.IPSET_ATTR_FAMILY, unix.NFPROTO_IPV6)
+	family := nfnetlink.Family(s.Family)
+	if s.Type == Ports {
+		family = unix.NFPROTO_UNSPEC
 	}
+	e.Uint8(nl.IPSET_ATTR_FAMILY, family)
 }
 
 // Create makes a set, unless it exists with the same parameters.
@@ -103,7 +100,7 @@ func (c *Conn) Create(set Set) error {
 	if err != nil {
 		return err
 	}
-	_, err = c.call(nl.IPSET_CMD_CREATE, netlink.Acknowledge, set.Name, func(e *netlink.AttributeEncoder) {
+	err = c.call(nl.IPSET_CMD_CREATE, netlink.Acknowledge, set.Name, func(e *netlink.AttributeEncoder) {
 		set.encodeType(e)
 		e.Uint8(nl.IPSET_ATTR_REVISION, revision)
 		nest(e, nl.IPSET_ATTR_DATA, func(e *netlink.AttributeEncoder) {
@@ -111,10 +108,10 @@ func (c *Conn) Create(set Set) error {
 				e.Uint16(nl.IPSET_ATTR_PORT_FROM|netlink.NetByteOrder, 0)
 				e.Uint16(nl.IPSET_ATTR_PORT_TO|netlink.NetByteOrder, 65535)
 			} else {
-				e.Uint32(nl.IPSET_ATTR_MAXELEM|netlink.NetByteOrder, MaxEntries)
+				e.Uint32(nl.IPSET_ATTR_MAXELEM|netlink.NetByteOrder, maxEntries)
 			}
 		})
-	})
+	}, nil)
 	return failure("creating", set.Name, err)
 }
 
@@ -123,7 +120,7 @@ func (c *Conn) Destroy(name string) error {
 	if name == "" { // the kernel would destroy every set
 		return errors.New("destroying an ipset: no name given")
 	}
-	_, err := c.call(nl.IPSET_CMD_DESTROY, netlink.Acknowledge, name, nil)
+	err := c.call(nl.IPSET_CMD_DESTROY, netlink.Acknowledge, name, nil, nil)
 	if errors.Is(err, unix.ENOENT) {
 		return nil
 	}
@@ -142,7 +139,7 @@ func (c *Conn) Delete(set Set, entries []Entry) error {
 
 func (c *Conn) edit(command int, set Set, entries []Entry) error {
 	for batch := range slices.Chunk(entries, batchSize) {
-		_, err := c.call(command, netlink.Acknowledge, set.Name, func(e *netlink.AttributeEncoder) {
+		err := c.call(command, netlink.Acknowledge, set.Name, func(e *netlink.AttributeEncoder) {
 			// The kernel takes a list only together with a line number.
 			e.Uint32(nl.IPSET_ATTR_LINENO|netlink.NetByteOrder, 0)
 			nest(e, nl.IPSET_ATTR_ADT, func(e *netlink.AttributeEncoder) {
@@ -150,7 +147,7 @@ func (c *Conn) edit(command int, set Set, entries []Entry) error {
 					entry.encode(e, set.Type)
 				}
 			})
-		})
+		}, nil)
 		if err != nil {
 			return err
 		}
@@ -160,9 +157,10 @@ func (c *Conn) edit(command int, set Set, entries []Entry) error {
 
 // Has reports whether the set exists and holds the entry.
 func (c *Conn) Has(set Set, entry Entry) (bool, error) {
-	_, err := c.call(nl.IPSET_CMD_TEST, netlink.Acknowledge, set.Name, func(e *netlink.AttributeEncoder) {
+	err := c.call(nl.IPSET_CMD_TEST, netlink.Acknowledge, set.Name, func(e *netlink.AttributeEncoder) {
 		entry.encode(e, set.Type)
-	})
+	}, nil)
+	// For this command the kernel's "exists" error means that the entry does not.
 	if errors.Is(err, unix.Errno(nl.IPSET_ERR_EXIST)) || errors.Is(err, unix.ENOENT) {
 		return false, nil
 	}
@@ -171,12 +169,8 @@ func (c *Conn) Has(set Set, entry Entry) (bool, error) {
 
 // List returns a set's entries, or an error that is ErrNoSet.
 func (c *Conn) List(name string) (map[Entry]struct{}, error) {
-	replies, err := c.call(nl.IPSET_CMD_LIST, netlink.Dump, name, nil)
-	if err != nil {
-		return nil, failure("listing", name, err)
-	}
 	entries := map[Entry]struct{}{}
-	err = decode(replies, func(d *netlink.AttributeDecoder) {
+	err := c.call(nl.IPSET_CMD_LIST, netlink.Dump, name, nil, func(d *netlink.AttributeDecoder) {
 		if d.Type() == nl.IPSET_ATTR_ADT {
 			each(d, func(d *netlink.AttributeDecoder) { entries[decodeEntry(d)] = struct{}{} })
 		}
@@ -188,25 +182,20 @@ func (c *Conn) List(name string) (map[Entry]struct{}, error) {
 func (c *Conn) Names() ([]string, error) {
 	const namesOnly = 1 << 1 // IPSET_FLAG_LIST_SETNAME
 	var names []string
-	replies, err := c.call(nl.IPSET_CMD_LIST, netlink.Dump, "", func(e *netlink.AttributeEncoder) {
-		e.Uint32(nl.IPSET_ATTR_FLAGS|netlink.NetByteOrder, namesOnly)
+	request := func(e *netlink.AttributeEncoder) { e.Uint32(nl.IPSET_ATTR_FLAGS|netlink.NetByteOrder, namesOnly) }
+	err := c.call(nl.IPSET_CMD_LIST, netlink.Dump, "", request, func(d *netlink.AttributeDecoder) {
+		if d.Type() == nl.IPSET_ATTR_SETNAME {
+			names = append(names, d.String())
+		}
 	})
-	if err == nil {
-		err = decode(replies, func(d *netlink.AttributeDecoder) {
-			if d.Type() == nl.IPSET_ATTR_SETNAME {
-				names = append(names, d.String())
-			}
-		})
-	}
 	if err != nil {
 		return nil, fmt.Errorf("listing ipsets: %w", err)
 	}
 	return names, nil
 }
 
-const headerLength = 4 // struct nfgenmsg
-
-func (c *Conn) call(command int, flags netlink.HeaderFlags, name string, body func(*netlink.AttributeEncoder)) ([]netlink.Message, error) {
+// call sends one command, and passes each top-level attribute of the replies to visit, if it is set.
+func (c *Conn) call(command int, flags netlink.HeaderFlags, name string, body func(*netlink.AttributeEncoder), visit func(*netlink.AttributeDecoder)) error {
 	e := netlink.NewAttributeEncoder()
 	e.ByteOrder = binary.BigEndian
 	e.Uint8(nl.IPSET_ATTR_PROTOCOL, nl.IPSET_PROTOCOL)
@@ -218,16 +207,15 @@ func (c *Conn) call(command int, flags netlink.HeaderFlags, name string, body fu
 	}
 	attributes, err := e.Encode()
 	if err != nil {
-		return nil, err
+		return err
 	}
-	return c.socket.Execute(netlink.Message{
+	replies, err := c.socket.Execute(netlink.Message{
 		Header: netlink.Header{Type: netlink.HeaderType(unix.NFNL_SUBSYS_IPSET<<8 | command), Flags: netlink.Request | flags},
 		Data:   append(make([]byte, headerLength, headerLength+len(attributes)), attributes...),
 	})
-}
-
-// decode calls visit on each top-level attribute.
-func decode(replies []netlink.Message, visit func(*netlink.AttributeDecoder)) error {
+	if err != nil || visit == nil {
+		return err
+	}
 	for _, reply := range replies {
 		d, err := netlink.NewAttributeDecoder(reply.Data[min(headerLength, len(reply.Data)):])
 		if err != nil {

@@ -1,137 +1,120 @@
-//go:build integration
-
-package ipset_test
+package ipset
 
 import (
 	"errors"
-	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
-	"strings"
 	"testing"
 
-	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend/backendtest"
-	"github.com/switchyard-proxy/switchyard/dataplane/internal/ipvs/ipset"
+	"github.com/mdlayher/netlink"
+	"github.com/mdlayher/netlink/nltest"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
 	"github.com/switchyard-proxy/switchyard/internal/state"
-	"github.com/switchyard-proxy/switchyard/test/lab/netns"
 )
 
-func TestMain(m *testing.M) { netns.Main(m) }
+// recorder returns a Conn that keeps the body of each request, and succeeds.
+func recorder() (*Conn, *[][]byte) {
+	var sent [][]byte
+	return &Conn{nltest.Dial(func(requests []netlink.Message) ([]netlink.Message, error) {
+		sent = append(sent, requests[0].Data)
+		return nltest.Error(0, requests)
+	})}, &sent
+}
 
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
+// replying returns a Conn that answers with these bodies. The kernel lists entries
+// in the form in which they are added, so a recorded Add will do for a listing.
+func replying(bodies ...[]byte) *Conn {
+	return &Conn{nltest.Dial(func(requests []netlink.Message) (replies []netlink.Message, _ error) {
+		for _, body := range bodies {
+			replies = append(replies, netlink.Message{Header: netlink.Header{Sequence: requests[0].Header.Sequence, PID: nltest.PID}, Data: body})
+		}
+		return replies, nil
+	})}
+}
+
+func failing(errno int) *Conn {
+	return &Conn{nltest.Dial(func(requests []netlink.Message) ([]netlink.Message, error) { return nltest.Error(errno, requests) })}
+}
+
+func addRequests(t testing.TB, kind Type, entries ...Entry) [][]byte {
+	c, sent := recorder()
+	if err := c.Add(Set{Name: "test", Type: kind}, entries); err != nil {
 		t.Fatal(err)
 	}
+	return *sent
 }
 
-func inside(t *testing.T, test func(*ipset.Conn)) {
-	backendtest.Inside(t, func() {
-		c, err := ipset.Open()
-		must(t, err)
-		defer c.Close()
-		test(c)
-	})
-}
+var (
+	v4, v6   = netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("2001:db8::1")
+	examples = []struct {
+		kind  Type
+		entry Entry
+		text  string
+	}{
+		{Addrs, Entry{Socket: state.Socket{Addr: v4}}, "192.0.2.1"},
+		{Ports, Entry{Socket: state.Socket{Port: 30000}}, "30000"},
+		{Sockets, Entry{Socket: state.Socket{Addr: v6, Protocol: state.SCTP, Port: 9}}, "2001:db8::1,sctp:9"},
+		{SocketAddrs, Entry{state.Socket{Addr: v4, Protocol: state.UDP, Port: 53}, netip.PrefixFrom(v4, 32)}, "192.0.2.1,udp:53,192.0.2.1"},
+		{SocketNets, Entry{state.Socket{Addr: v6, Protocol: state.TCP, Port: 80}, netip.MustParsePrefix("fd00::/8")}, "2001:db8::1,tcp:80,fd00::/8"},
+	}
+)
 
-// nth returns distinct entries for a set.
-func nth(set ipset.Set, n int) (entry ipset.Entry) {
-	addr := backendtest.SpareEndpoint(set.Family, n).Addr()
-	if set.Type != ipset.Ports {
-		entry.Addr = addr
-	}
-	if set.Type != ipset.Addrs {
-		entry.Port = uint16(65535 - n)
-	}
-	if set.Type != ipset.Ports && set.Type != ipset.Addrs {
-		entry.Protocol = []state.Protocol{state.TCP, state.UDP, state.SCTP}[n%3]
-	}
-	switch set.Type {
-	case ipset.SocketAddrs:
-		entry.Peer = netip.PrefixFrom(addr, addr.BitLen())
-	case ipset.SocketNets:
-		entry.Peer = netip.PrefixFrom(addr, 1+n%addr.BitLen()).Masked()
-	}
-	return entry
-}
-
-func TestEntriesReadBackAsWritten(t *testing.T) {
-	for _, family := range state.Families {
-		for _, kind := range []ipset.Type{ipset.Addrs, ipset.Ports, ipset.Sockets, ipset.SocketAddrs, ipset.SocketNets} {
-			t.Run(fmt.Sprint(family, "/", kind), func(t *testing.T) {
-				inside(t, func(c *ipset.Conn) {
-					set := ipset.Set{Name: "test", Type: kind, Family: family}
-					var entries []ipset.Entry
-					for n := range 3000 { // several messages each way
-						entries = append(entries, nth(set, n))
-					}
-					gone, kept := entries[:1000], entries[1000:]
-					for range 2 {
-						must(t, c.Create(set))
-						must(t, c.Add(set, entries))
-					}
-					for range 2 {
-						must(t, c.Delete(set, gone))
-					}
-					expectEntries(t, c, set, kept)
-					for entry, want := range map[ipset.Entry]bool{gone[0]: false, kept[0]: true} {
-						if has, err := c.Has(set, entry); has != want || err != nil {
-							t.Errorf("Has(%s) = %v, %v; want %v", entry, has, err, want)
-						}
-					}
-				})
-			})
+func TestEachTypeOfEntryIsDecodedAsItWasEncoded(t *testing.T) {
+	for _, e := range examples {
+		got, err := replying(addRequests(t, e.kind, e.entry)...).List("test")
+		if err != nil || !maps.Equal(got, map[Entry]struct{}{e.entry: {}}) || e.entry.String() != e.text {
+			t.Errorf("%s prints as %s, and reads back as %v, %v", e.text, e.entry, got, err)
 		}
 	}
 }
 
-func expectEntries(t *testing.T, c *ipset.Conn, set ipset.Set, entries []ipset.Entry) {
-	t.Helper()
-	want, saved := map[ipset.Entry]struct{}{}, backendtest.Command(t, "ipset", "save", set.Name)
-	for _, entry := range entries {
-		want[entry] = struct{}{}
-		if !strings.Contains(saved, " "+entry.String()+"\n") {
-			t.Fatalf("the ipset program does not list %s", entry)
-		}
+func TestManyEntriesShareAMessage(t *testing.T) {
+	entries := slices.Repeat([]Entry{examples[len(examples)-1].entry}, 2*batchSize+1)
+	for i := range entries {
+		entries[i].Port = uint16(i)
 	}
-	got, err := c.List(set.Name)
-	must(t, err)
-	if !maps.Equal(got, want) {
-		t.Fatalf("List gave %d entries that are not the %d written", len(got), len(want))
+	requests := addRequests(t, SocketNets, entries...)
+	got, err := replying(requests...).List("test")
+	if len(requests) != 3 || len(got) != len(entries) || err != nil {
+		t.Errorf("%d entries took %d messages, which hold %d (%v)", len(entries), len(requests), len(got), err)
 	}
 }
 
-func TestDestroyRemovesOnlyTheNamedSet(t *testing.T) {
-	inside(t, func(c *ipset.Conn) {
-		for _, name := range []string{"doomed", "spared", "used"} {
-			must(t, c.Create(ipset.Set{Name: name, Type: ipset.Addrs}))
+func TestTheKernelsErrorNumbersAreTranslated(t *testing.T) {
+	if _, err := failing(int(unix.ENOENT)).List("test"); !errors.Is(err, ErrNoSet) {
+		t.Errorf("listing a missing set: %v", err)
+	}
+	for errno, want := range map[int]error{int(unix.ENOENT): nil, nl.IPSET_ERR_BUSY: ErrInUse, int(unix.EPERM): unix.EPERM} {
+		if err := failing(errno).Destroy("test"); !errors.Is(err, want) {
+			t.Errorf("after error %d, Destroy = %v, want %v", errno, err, want)
 		}
-		backendtest.Command(t, "iptables", "-A", "INPUT", "-m", "set", "--match-set", "used", "src")
-		for range 2 {
-			must(t, c.Destroy("doomed"))
+	}
+	for errno, want := range map[int]bool{0: true, nl.IPSET_ERR_EXIST: false, int(unix.ENOENT): false} {
+		if has, err := failing(errno).Has(Set{Name: "test", Type: Addrs}, examples[0].entry); has != want || err != nil {
+			t.Errorf("after error %d, Has = %t, %v", errno, has, err)
 		}
-		if err := c.Destroy("used"); !errors.Is(err, ipset.ErrInUse) {
-			t.Errorf("destroying a set in use: %v", err)
-		}
-		if c.Destroy("") == nil {
-			t.Error("an empty name was accepted")
-		}
-		if _, err := c.List("doomed"); !errors.Is(err, ipset.ErrNoSet) {
-			t.Errorf("listing a destroyed set: %v", err)
-		}
-		names, err := c.Names()
-		must(t, err)
-		if slices.Sort(names); !slices.Equal(names, []string{"spared", "used"}) {
-			t.Errorf("the sets are %v", names)
-		}
-	})
+	}
 }
 
-func TestAMissingTypeIsNamed(t *testing.T) {
-	inside(t, func(c *ipset.Conn) {
-		if err := c.Check(ipset.Set{Type: "hash:none"}); err == nil || !strings.Contains(err.Error(), "no IPv4 ipsets of type hash:none") {
-			t.Errorf("got %v", err)
+// Any reply can be read, and a complete entry in it survives being written again,
+// as it must for an orphan to be deleted.
+func FuzzList(f *testing.F) {
+	for _, e := range examples {
+		f.Add(addRequests(f, e.kind, e.entry)[0])
+	}
+	f.Fuzz(func(t *testing.T, body []byte) {
+		entries, _ := replying(body).List("test")
+		for entry := range entries {
+			if !entry.Addr.IsValid() || !entry.Peer.IsValid() {
+				continue
+			}
+			again, err := replying(addRequests(t, SocketNets, entry)...).List("test")
+			if _, found := again[entry]; !found || err != nil {
+				t.Errorf("%s became %v, %v", entry, again, err)
+			}
 		}
 	})
 }
