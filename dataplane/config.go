@@ -1,10 +1,10 @@
 // Package dataplane runs Switchyard's agent, which keeps one node's kernel in
 // step with the view that the control plane streams to it.
 //
-// This package is the loop. The stream puts updates into the inbox; for each IP
-// family a syncer takes what changed, has a back end write it, and notes what
-// is in the kernel; reports and health checks are read from those notes.
-// Neither side waits for the other.
+// This package only holds the settings and connects the parts, which are under
+// internal. A change passes through them in this order: stream receives it,
+// desired queues it for each IP family, reconcile stages it, and the back end that
+// modes has opened writes it to the kernel.
 package dataplane
 
 import (
@@ -20,6 +20,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/modes"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	"github.com/switchyard-proxy/switchyard/internal/trust"
 )
@@ -189,11 +190,12 @@ func DefaultConfig() Config {
 // Check names the first setting that is wrong, by its flag. Run calls it too.
 func (c *Config) Check() error {
 	byInterface := c.DetectLocal == BridgeInterface || c.DetectLocal == InterfaceNamePrefix
+	_, modeErr := modes.Lookup(string(c.Mode))
 	switch {
 	case !validNodeName(c.Node):
 		return fmt.Errorf("%q is not the name of a Node: pass --hostname-override", c.Node)
-	case !slices.Contains([]Mode{IPTables, IPVS, NFTables}, c.Mode):
-		return fmt.Errorf("--proxy-mode is %q, and must be iptables, ipvs or nftables", c.Mode)
+	case modeErr != nil:
+		return modeErr
 	case !slices.Contains([]string{"auto", "nft", "legacy"}, c.IPTables.Variant):
 		return fmt.Errorf("--iptables-variant is %q, and must be auto, nft or legacy", c.IPTables.Variant)
 	case c.MasqueradeBit < 0 || c.MasqueradeBit > 31:

@@ -72,7 +72,7 @@ func decodeFile(content []byte) (_ *kubeproxy.KubeProxyConfiguration, warnings [
 		c := &kubeproxy.KubeProxyConfiguration{}
 		tolerated, err := strictjson.UnmarshalStrict(document, c)
 		if err != nil {
-			return nil, nil, cmp.Or(blame(nil, document), err)
+			return nil, nil, cmp.Or(locateError(nil, document), err)
 		}
 		for _, field := range tolerated {
 			warnings = append(warnings, "--config: "+field.Error())
@@ -86,9 +86,9 @@ func decodeFile(content []byte) (_ *kubeproxy.KubeProxyConfiguration, warnings [
 	return found[0], warnings, nil
 }
 
-// blame returns the error of decoding a value at a path in the file, if there is
+// locateError returns the error of decoding a value at a path in the file, if there is
 // one, with the innermost field at fault. Errors of durations do not name theirs.
-func blame(path []string, value json.RawMessage) error {
+func locateError(path []string, value json.RawMessage) error {
 	alone := value
 	for _, key := range slices.Backward(path) {
 		alone, _ = json.Marshal(map[string]json.RawMessage{key: alone})
@@ -100,7 +100,7 @@ func blame(path []string, value json.RawMessage) error {
 	var fields map[string]json.RawMessage
 	_ = json.Unmarshal(value, &fields) // any other value has none
 	for _, key := range slices.Sorted(maps.Keys(fields)) {
-		if inner := blame(append(path, key), fields[key]); inner != nil {
+		if inner := locateError(append(path, key), fields[key]); inner != nil {
 			return inner
 		}
 	}

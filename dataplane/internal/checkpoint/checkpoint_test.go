@@ -3,6 +3,8 @@ package checkpoint
 import (
 	"bytes"
 	"crypto/sha256"
+	"encoding/binary"
+	"hash/crc32"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -11,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/desired"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
@@ -116,22 +119,70 @@ func TestUnusableCheckpointIsKeptAside(t *testing.T) {
 	}
 }
 
-func TestNoteLastsUntilReboot(t *testing.T) {
-	dir, want := t.TempDir(), Newest{sample().Versions, sample().View.Digests(), "nftables"}
-	if _, known := open(t, dir).Newest(); known {
-		t.Error("an empty note is believed")
+func TestMarkerLastsUntilReboot(t *testing.T) {
+	dir, want := t.TempDir(), Marker{sample().Versions, sample().View.Digests(), "nftables"}
+	if open(t, dir).Marker() != nil {
+		t.Error("an empty marker is believed")
 	}
-	if err := open(t, dir).Note(want); err != nil {
+	if err := open(t, dir).SetMarker(want); err != nil {
 		t.Fatal(err)
 	}
-	if got, known := open(t, dir).Newest(); !known || got != want {
-		t.Errorf("got %v, %t; want %v", got, known, want)
+	if got := open(t, dir).Marker(); got == nil || *got != want {
+		t.Errorf("got %v, want %v", got, want)
 	}
 	rebooted := open(t, dir)
-	rebooted.note.bootID[0]++
-	if _, known := rebooted.Newest(); known {
-		t.Error("a note from before a reboot is believed")
+	rebooted.boot[0]++
+	if rebooted.Marker() != nil {
+		t.Error("a marker from before a reboot is believed")
 	}
+}
+
+func TestHowFarACheckpointMayBeUsed(t *testing.T) {
+	saved, newer := sample(), state.Versions{Services: 4, Slices: 5, Nodes: 6}
+	same := func(mode string) *Marker { return &Marker{newer, saved.View.Digests(), mode} }
+	other := func(mode string) *Marker { return &Marker{newer, state.Digests{}, mode} }
+	for _, c := range []struct {
+		name       string
+		saved      *Checkpoint
+		marker     *Marker
+		hasRules   bool
+		origin     desired.Origin
+		versions   state.Versions
+		unknownAge bool
+	}{
+		{"first start", nil, nil, false, desired.NoView, state.Versions{}, false},
+		{"the state folder was lost", nil, nil, true, desired.NoView, state.Versions{}, true},
+		{"crash before the first save", nil, other("nftables"), true, desired.NoView, newer, false},
+		{"clean restart", saved, same("nftables"), true, desired.CurrentCheckpoint, newer, false},
+		{"clean restart into another mode", saved, same("ipvs"), false, desired.CurrentCheckpoint, newer, false},
+		{"crash after a change", saved, other("nftables"), true, desired.OutdatedCheckpoint, newer, false},
+		{"crash, and then another mode", saved, other("ipvs"), false, desired.SupersededCheckpoint, newer, false},
+		{"reboot", saved, nil, false, desired.OutdatedCheckpoint, saved.Versions, false},
+		{"the marker was lost", saved, nil, true, desired.OutdatedCheckpoint, saved.Versions, true},
+	} {
+		got := Assess(c.saved, c.marker, "nftables", c.hasRules)
+		if got.Origin != c.origin || got.Versions != c.versions || got.RulesOfUnknownAge != c.unknownAge {
+			t.Errorf("%s: got origin %d, %v and %t; want %d, %v and %t", c.name, got.Origin, got.Versions, got.RulesOfUnknownAge, c.origin, c.versions, c.unknownAge)
+		}
+		if c.saved != nil && (got.View != saved.View || !slices.Equal(got.Replicas, saved.Replicas)) {
+			t.Errorf("%s: the view or the replicas were dropped", c.name)
+		}
+	}
+}
+
+// FuzzMarker tries each input as it is, and with a right checksum.
+func FuzzMarker(f *testing.F) {
+	var boot bootID
+	whole := Marker{sample().Versions, sample().View.Digests(), "nftables"}.encode(boot)
+	f.Add(whole[:len(whole)-crc32.Size])
+	f.Add(append(bytes.Clone(whole[:len(whole)-1]), ^whole[len(whole)-1]))
+	f.Fuzz(func(t *testing.T, input []byte) {
+		for _, encoded := range [][]byte{input, binary.BigEndian.AppendUint32(bytes.Clone(input), crc32.ChecksumIEEE(input))} {
+			if marker := decodeMarker(encoded, boot); marker != nil && !bytes.Equal(marker.encode(boot), encoded) {
+				t.Fatalf("%x is believed, but is not how %v is written", encoded, marker)
+			}
+		}
+	})
 }
 
 // FuzzDecode gives each input a right checksum, so that the fuzzer gets past it.

@@ -1,6 +1,3 @@
-// Package checkpoint keeps an agent's view on disk, so that a node that
-// restarts can forward before it has heard from anyone. It never decides what
-// to do with a view, and no failure of it stops forwarding.
 package checkpoint
 
 import (

@@ -10,22 +10,26 @@ import (
 
 const (
 	checkpointName = "checkpoint"
-	// setAsideName keeps the last file that could not be used, for a look at why.
+	markerName     = "newest"
+	// setAsideName keeps the last file that could not be used, so that an operator can find out why.
 	setAsideName = "checkpoint.unusable"
 )
 
 // Store is one agent's state folder.
 type Store struct {
-	dir  string
-	node string
-	note note
+	dir    string
+	node   string
+	boot   bootID
+	marker *os.File // nil if it cannot be written
 }
 
 // Open returns the store in a folder, which it makes if it can.
 func Open(dir, node string) *Store {
 	_ = os.MkdirAll(dir, 0o700)
 	s := &Store{dir: dir, node: node}
-	s.note.open(filepath.Join(dir, noteName))
+	s.marker, _ = os.OpenFile(filepath.Join(dir, markerName), os.O_RDWR|os.O_CREATE, 0o600)
+	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	copy(s.boot[:], id)
 	return s
 }
 
@@ -81,11 +85,16 @@ func writeSynced(path string, content []byte) error {
 }
 
 // Close releases the store's files.
-func (s *Store) Close() error { return s.note.close() }
+func (s *Store) Close() (err error) {
+	if s.marker != nil {
+		err, s.marker = s.marker.Close(), nil
+	}
+	return err
+}
 
 // Remove deletes what a store keeps in a folder.
 func Remove(dir string) (err error) {
-	for _, name := range []string{checkpointName, checkpointName + ".new", setAsideName, noteName} {
+	for _, name := range []string{checkpointName, checkpointName + ".new", setAsideName, markerName} {
 		if e := os.Remove(filepath.Join(dir, name)); !errors.Is(e, fs.ErrNotExist) {
 			err = errors.Join(err, e)
 		}

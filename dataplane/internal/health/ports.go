@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
 	"github.com/switchyard-proxy/switchyard/internal/program"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
@@ -23,8 +24,10 @@ const BindRetry = time.Second
 // Ports serves the health-check node ports of one family, by which load
 // balancers find the nodes that have a Service's endpoints.
 type Ports struct {
+	family        state.Family
 	healthy       func() bool
 	faultsChanged func()
+	background    sync.WaitGroup // the servers, and a pending retry
 
 	mu      sync.Mutex
 	addrs   []netip.Addr
@@ -42,13 +45,18 @@ type port struct {
 
 // NewPorts returns a server of no ports. faultsChanged is called, with no lock
 // held, when Faults has something new.
-func NewPorts(healthy func() bool, faultsChanged func()) *Ports {
-	return &Ports{healthy: healthy, faultsChanged: faultsChanged, ports: map[state.Name]*port{}, unbound: map[state.Name]error{}}
+func NewPorts(family state.Family, healthy func() bool, faultsChanged func()) *Ports {
+	return &Ports{family: family, healthy: healthy, faultsChanged: faultsChanged, ports: map[state.Name]*port{}, unbound: map[state.Name]error{}}
 }
 
-// Update takes in the addresses to listen on, and Services as they now are in
-// the kernel; a nil one is gone.
-func (p *Ports) Update(addrs []netip.Addr, services map[state.Name]*state.Service) {
+// Update takes in the node, and Services as they now are in the kernel. A nil one is gone.
+func (p *Ports) Update(node backend.Node, services map[state.Name]*state.Service) {
+	addrs := node.NodePortAddrs
+	if node.NodePortsEverywhere {
+		addrs = []netip.Addr{p.family.Unspecified()}
+	} else if node.NodePortsOnLoopback {
+		addrs = append(slices.Clone(addrs), netip.AddrFrom4([4]byte{127, 0, 0, 1}))
+	}
 	p.edit(false, func() (faultsGone bool) {
 		if !slices.Equal(p.addrs, addrs) {
 			p.addrs = addrs
@@ -90,12 +98,15 @@ func (p *Ports) edit(retrying bool, change func() (faultsChanged bool)) {
 		}
 		err := p.bind(name, p.ports[name])
 		changed = changed || (err == nil) != (previous == nil)
-		if p.unbound[name] = err; err == nil {
+		p.unbound[name] = err
+		if err == nil {
 			delete(p.unbound, name)
 		}
 	}
 	if len(p.unbound) > 0 && p.retry == nil {
+		p.background.Add(1)
 		p.retry = time.AfterFunc(BindRetry, func() {
+			defer p.background.Done()
 			p.edit(true, func() bool { p.retry = nil; return false })
 		})
 	}
@@ -134,7 +145,7 @@ func (p *Ports) bind(name state.Name, port *port) error {
 		answerPort(w, name, port.endpoints.Load(), p.healthy())
 	})
 	for _, listener := range port.listeners {
-		go func() { _ = program.ServeHTTP(ctx, listener, handler) }()
+		p.background.Go(func() { _ = program.ServeHTTP(ctx, listener, handler) })
 	}
 	return nil
 }
@@ -175,10 +186,14 @@ func (p *Ports) Faults() map[state.Name]error {
 	return maps.Clone(p.unbound)
 }
 
-// Close frees all ports.
+// Close frees all ports, and waits for their servers to end.
 func (p *Ports) Close() {
+	defer p.background.Wait()
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if p.retry != nil && p.retry.Stop() {
+		p.background.Done()
+	}
 	for _, port := range p.ports {
 		port.release()
 	}

@@ -3,43 +3,37 @@
 package health
 
 import (
+	"cmp"
 	"encoding/json"
 	"net/http"
+	"slices"
 	"strconv"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
-	"github.com/switchyard-proxy/switchyard/internal/state"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/desired"
 )
 
-// Status is the proxy's health at one moment.
-type Status struct {
-	Families map[state.Family]Family
-	// Eligible says that the node should get traffic from load balancers.
-	Eligible bool
+// Checker judges the node by what it has received. With nothing pending the node
+// is healthy, so the loss of the control plane cannot fail it.
+type Checker struct {
+	Desired *desired.State
+	// Timeout is how long a change may be pending.
+	Timeout time.Duration
 }
 
-// Family is the health of one IP family.
-type Family struct {
-	// LastSync is the last successful sync, or before that the agent's start.
-	LastSync time.Time `json:"lastUpdated"`
-	Healthy  bool      `json:"healthy"`
-}
+// Healthy reports whether no family has kept a change pending for too long.
+func (c Checker) Healthy() bool { return !slices.ContainsFunc(c.Desired.Status().Families, c.overdue) }
 
-// Healthy reports whether no family has kept a change waiting for too long.
-func (s Status) Healthy() bool {
-	for _, family := range s.Families {
-		if !family.Healthy {
-			return false
-		}
-	}
-	return true
+// overdue is false while the agent stands by, because kube-proxy then forwards in its place.
+func (c Checker) overdue(p desired.Progress) bool {
+	return !p.PendingSince.IsZero() && time.Since(p.PendingSince) >= c.Timeout && !p.StandingBy
 }
 
 // Probes returns the handler of /healthz and /livez.
-func Probes(status func() Status, metrics prometheus.Registerer) http.Handler {
+func (c Checker) Probes(metrics prometheus.Registerer) http.Handler {
 	mux := http.NewServeMux()
 	for path, withEligibility := range map[string]bool{"healthz": true, "livez": false} {
 		responses := promauto.With(metrics).NewCounterVec(prometheus.CounterOpts{
@@ -48,29 +42,40 @@ func Probes(status func() Status, metrics prometheus.Registerer) http.Handler {
 		responses.WithLabelValues("200")
 		responses.WithLabelValues("503")
 		mux.HandleFunc("/"+path, func(w http.ResponseWriter, _ *http.Request) {
-			responses.WithLabelValues(strconv.Itoa(answerProbe(w, status(), withEligibility))).Inc()
+			responses.WithLabelValues(strconv.Itoa(c.answer(w, withEligibility))).Inc()
 		})
 	}
 	return mux
 }
 
-func answerProbe(w http.ResponseWriter, status Status, withEligibility bool) (code int) {
+func (c Checker) answer(w http.ResponseWriter, withEligibility bool) (code int) {
+	type family struct {
+		LastUpdated time.Time `json:"lastUpdated"`
+		Healthy     bool      `json:"healthy"`
+	}
 	body := struct {
 		LastUpdated  time.Time         `json:"lastUpdated"`
 		CurrentTime  time.Time         `json:"currentTime"`
 		NodeEligible *bool             `json:"nodeEligible,omitempty"`
 		Healthy      bool              `json:"healthy"`
-		Status       map[string]Family `json:"status,omitempty"`
-	}{CurrentTime: time.Now(), Healthy: status.Healthy(), Status: map[string]Family{}}
-	for family, health := range status.Families {
-		if body.Status[family.String()] = health; health.LastSync.After(body.LastUpdated) {
-			body.LastUpdated = health.LastSync
+		Status       map[string]family `json:"status,omitempty"`
+	}{Healthy: true, Status: map[string]family{}}
+	status := c.Desired.Status()
+	node, _ := status.NodeRecords.Node()
+	for _, p := range status.Families {
+		f := family{cmp.Or(p.LastSync, status.Started), !c.overdue(p)}
+		body.Status[p.Family.String()], body.Healthy = f, body.Healthy && f.Healthy
+		if f.LastUpdated.After(body.LastUpdated) {
+			body.LastUpdated = f.LastUpdated
 		}
+		// With no view there is no Node to go by, but an earlier run's rules still forward.
+		node.Eligible = node.Eligible || (status.Origin == desired.NoView && p.Serving)
 	}
 	ok := body.Healthy
 	if withEligibility {
-		body.NodeEligible, ok = &status.Eligible, ok && status.Eligible
+		body.NodeEligible, ok = &node.Eligible, ok && node.Eligible
 	}
+	body.CurrentTime = time.Now()
 	if ok {
 		body.LastUpdated = body.CurrentTime
 	}
@@ -82,7 +87,8 @@ func answerProbe(w http.ResponseWriter, status Status, withEligibility bool) (co
 func writeHeader(w http.ResponseWriter, ok bool) (code int) {
 	w.Header().Set("Content-Type", "application/json")
 	w.Header().Set("X-Content-Type-Options", "nosniff")
-	if code = http.StatusOK; !ok {
+	code = http.StatusOK
+	if !ok {
 		code = http.StatusServiceUnavailable
 	}
 	w.WriteHeader(code)

@@ -68,7 +68,8 @@ func watchAddresses(ctx context.Context, changed func()) {
 	defer cancel()
 	updates := make(chan netlink.AddrUpdate, 64)
 	err := netlink.AddrSubscribe(updates, ctx.Done())
-	if changed(); err != nil {
+	changed() // for whatever happened while there was no subscription
+	if err != nil {
 		return
 	}
 	skipped := -1

@@ -1,6 +1,6 @@
 // Package stream keeps an agent connected to some replica of the control
-// plane. It hands over only updates that are complete and verified, and never
-// waits for the kernel.
+// plane. It puts only complete, verified updates into the desired state, and
+// never waits for the kernel.
 package stream
 
 import (
@@ -8,6 +8,7 @@ import (
 	"errors"
 	"math/rand/v2"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -19,8 +20,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/desired"
 	"github.com/switchyard-proxy/switchyard/internal/pause"
-	"github.com/switchyard-proxy/switchyard/internal/state"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
@@ -30,32 +31,25 @@ const (
 	maxPause = 3 * time.Second
 	// The time a replica gets to answer grows too, so that a crowd of agents does
 	// not keep an overloaded one from ever finishing with any of them.
-	minPatience = 2 * time.Second
-	maxPatience = 30 * time.Second
+	minTimeout = 2 * time.Second
+	maxTimeout = 30 * time.Second
 	// steadyAge is how long a stream must last for the back-off to start afresh.
 	steadyAge = time.Second
 )
 
-// Agent is the side of the stream that holds the view.
-type Agent interface {
-	// Hello opens a stream. Reports are about this stream from now on.
-	Hello() *pb.Hello
-	// View returns the view. Only Accept changes it.
-	View() *state.View
-	// Accept commits an update of the view.
-	Accept(update *state.Update, commit *pb.Commit) error
-	// Report returns the agent's state, and ReportDue signals that it has changed.
+// Reporter speaks for the agent.
+type Reporter interface {
+	// Report returns the agent's state.
 	Report() *pb.Report
-	ReportDue() <-chan struct{}
 	// Answer answers a question, after all that has been accepted so far. It may wait.
 	Answer(context.Context, *pb.Question) (*pb.Answer, error)
-	// Replicas returns the replicas' addresses as last given to SetReplicas.
-	Replicas() []string
-	SetReplicas([]string)
 }
 
-// Options say how to find and reach replicas.
+// Options say who the agent is, and how to find and reach replicas.
 type Options struct {
+	Node, Mode string
+	// ReportDue signals that the Reporter has something new.
+	ReportDue <-chan struct{}
 	// Addresses, if there are any, are the only ones dialled.
 	Addresses []string
 	// Discover, if set, is asked for addresses when none that is known answers.
@@ -69,19 +63,23 @@ type Options struct {
 // Client is an agent's connection.
 type Client struct {
 	Options
-	agent Agent
+	desired  *desired.State
+	reporter Reporter
+	// background has the goroutines of all streams. Only Run waits for them, so that
+	// one that is reading the kernel does not delay the next stream.
+	background sync.WaitGroup
 
 	connected atomic.Bool
 	current   atomic.Pointer[time.Time] // when the view was last known to be current
-	// distrust makes the next comparison of buckets come out all different.
-	distrust bool
+	// wantSnapshot withholds the bucket sums from the next replica, so that it sends the whole view.
+	wantSnapshot bool
 
 	receivedBytes, mismatches, connections prometheus.Counter
 }
 
 // New returns a client that does nothing until Run.
-func New(agent Agent, options Options) *Client {
-	c := &Client{Options: options, agent: agent}
+func New(desiredState *desired.State, reporter Reporter, options Options) *Client {
+	c := &Client{Options: options, desired: desiredState, reporter: reporter}
 	factory, started := promauto.With(options.Metrics), time.Now()
 	counter := func(name, help string) prometheus.Counter {
 		return factory.NewCounter(prometheus.CounterOpts{Name: name, Help: help})
@@ -108,17 +106,18 @@ func New(agent Agent, options Options) *Client {
 // Stale reports whether no replica has vouched for the view of late.
 func (c *Client) Stale() bool {
 	at := c.current.Load()
-	return at == nil || time.Since(*at) > silence
+	return at == nil || time.Since(*at) > silenceTimeout
 }
 
 // Run stays connected until ctx ends.
 func (c *Client) Run(ctx context.Context) {
+	defer c.background.Wait()
 	var last ending
 	for failures := 0; ctx.Err() == nil; {
 		steady := false
 		for _, address := range c.candidates(ctx, last, failures > 0 && !last.served) {
 			began := time.Now()
-			last = c.watch(ctx, address, grow(minPatience, maxPatience, failures/2))
+			last = c.watch(ctx, address, grow(minTimeout, maxTimeout, failures/2))
 			if ctx.Err() != nil {
 				return
 			}
@@ -128,7 +127,8 @@ func (c *Client) Run(ctx context.Context) {
 				break
 			}
 		}
-		if failures++; steady {
+		failures++
+		if steady {
 			failures = 0
 		}
 		gap := grow(minPause, maxPause, max(failures-1, 0))
@@ -196,7 +196,7 @@ func (c *Client) known() []string {
 	if len(c.Addresses) > 0 {
 		return slices.Clone(c.Addresses)
 	}
-	return slices.Clone(c.agent.Replicas())
+	return slices.Clone(c.desired.Replicas())
 }
 
 func (c *Client) dial(ctx context.Context, address string) (*grpc.ClientConn, error) {
@@ -207,7 +207,7 @@ func (c *Client) dial(ctx context.Context, address string) (*grpc.ClientConn, er
 	return grpc.NewClient("passthrough:///"+address, append(options,
 		grpc.WithNoProxy(),
 		grpc.WithDisableRetry(),
-		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.DefaultConfig, MinConnectTimeout: maxPatience}),
+		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.DefaultConfig, MinConnectTimeout: maxTimeout}),
 		// Fixed windows spare a ping for each message.
 		grpc.WithStaticStreamWindowSize(1<<20),
 		grpc.WithStaticConnWindowSize(1<<20),

@@ -11,8 +11,8 @@ import (
 	"github.com/switchyard-proxy/switchyard/internal/pause"
 )
 
-// lookPeriod is about how often the other replicas are asked while ours is stale.
-const lookPeriod = 4 * time.Second
+// searchPeriod is about how often the other replicas are asked while ours is stale.
+const searchPeriod = 4 * time.Second
 
 // betterReplica ends a stream in favour of the replica at that address.
 type betterReplica string
@@ -25,19 +25,19 @@ func (b betterReplica) Error() string {
 // open meanwhile: if all are stale, this one is as good as any.
 func (s *session) setStale(ctx context.Context, stale bool) {
 	switch {
-	case stale && s.stopLooking == nil:
+	case stale && s.stopSearch == nil:
 		s.Log.Warn("The replica has lost the API server; looking for another", zap.String("replica", s.address))
-		s.current.Store(new(time.Now().Add(-silence)))
-		ctx, s.stopLooking = context.WithCancel(ctx)
-		go s.look(ctx)
-	case !stale && s.stopLooking != nil:
-		s.stopLooking()
-		s.stopLooking = nil
+		s.current.Store(new(time.Now().Add(-silenceTimeout)))
+		ctx, s.stopSearch = context.WithCancel(ctx)
+		s.background.Go(func() { s.search(ctx) })
+	case !stale && s.stopSearch != nil:
+		s.stopSearch()
+		s.stopSearch = nil
 	}
 }
 
-func (s *session) look(ctx context.Context) {
-	for gap := rand.N(lookPeriod / 4); pause.For(ctx, gap); gap = lookPeriod/2 + rand.N(lookPeriod) {
+func (s *session) search(ctx context.Context) {
+	for gap := rand.N(searchPeriod / 4); pause.For(ctx, gap); gap = searchPeriod/2 + rand.N(searchPeriod) {
 		for _, address := range s.candidates(ctx, ending{}, false) {
 			if address != s.address && s.serving(ctx, address) {
 				s.end(betterReplica(address))
@@ -48,7 +48,7 @@ func (s *session) look(ctx context.Context) {
 }
 
 func (c *Client) serving(ctx context.Context, address string) bool {
-	ctx, cancel := context.WithTimeout(ctx, minPatience)
+	ctx, cancel := context.WithTimeout(ctx, minTimeout)
 	defer cancel()
 	conn, err := c.dial(ctx, address)
 	if err != nil {

@@ -11,21 +11,22 @@ import (
 	"golang.org/x/time/rate"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/switchyard-proxy/switchyard/internal/program"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
 const (
-	// silence is how long a replica may say nothing: three missed heartbeats.
-	silence = 15 * time.Second
+	// silenceTimeout is how long a replica may say nothing: three missed heartbeats.
+	silenceTimeout = 15 * time.Second
 	// Reports leave at once after a quiet spell, and otherwise once a second,
 	// unless the replica asks for fewer.
 	reportPeriod    = time.Second
 	reportBurst     = 3
 	reportHeartbeat = 10 * time.Second
-	// How long a question is worked on.
-	barrierPatience = 2 * time.Minute
-	readPatience    = 15 * time.Second
+	// These limit the time spent on one question.
+	barrierTimeout = 2 * time.Minute
+	readTimeout    = 15 * time.Second
 )
 
 // session is one stream.
@@ -34,23 +35,23 @@ type session struct {
 	address string
 	stream  pb.Feed_WatchClient
 	end     context.CancelCauseFunc
-	answers chan *pb.WatchRequest
+	outbox  chan *pb.WatchRequest
 	reports *rate.Limiter
 
 	update *state.Update // nil between updates
 	served bool
-	// stopLooking is set while the replica is stale, and another is being looked for.
-	stopLooking context.CancelFunc
+	// stopSearch is set while the replica is stale, and another is being looked for.
+	stopSearch context.CancelFunc
 }
 
-// watch runs one stream to its end. The replica must first answer within patience.
-func (c *Client) watch(ctx context.Context, address string, patience time.Duration) ending {
+// watch runs one stream to its end. The replica must first answer within the timeout.
+func (c *Client) watch(ctx context.Context, address string, timeout time.Duration) ending {
 	ctx, end := context.WithCancelCause(ctx)
 	s := &session{
 		Client: c, address: address, end: end,
-		answers: make(chan *pb.WatchRequest), reports: rate.NewLimiter(rate.Every(reportPeriod), reportBurst),
+		outbox: make(chan *pb.WatchRequest), reports: rate.NewLimiter(rate.Every(reportPeriod), reportBurst),
 	}
-	err := s.run(ctx, patience)
+	err := s.run(ctx, timeout)
 	c.connected.Store(false)
 	return ending{address, s.served, err}
 }
@@ -65,7 +66,7 @@ func (s *session) paceReports(asked time.Duration) {
 	s.reports.SetLimit(rate.Every(min(max(asked, reportPeriod), reportHeartbeat)))
 }
 
-func (s *session) run(ctx context.Context, patience time.Duration) (err error) {
+func (s *session) run(ctx context.Context, timeout time.Duration) (err error) {
 	defer func() {
 		// gRPC reports any cancellation alike, so the cause is the better error.
 		err = cmp.Or(context.Cause(ctx), err)
@@ -76,18 +77,20 @@ func (s *session) run(ctx context.Context, patience time.Duration) (err error) {
 		return err
 	}
 	defer conn.Close()
-	deadline := time.AfterFunc(patience, func() { s.end(errors.New("the replica does not answer")) })
+	deadline := time.AfterFunc(timeout, func() { s.end(errors.New("the replica does not answer")) })
 	defer deadline.Stop()
 	if s.stream, err = pb.NewFeedClient(conn).Watch(ctx); err != nil {
 		return err
 	}
-	go s.send(ctx, s.agent.Hello())
+	hello := s.desired.OpenStream()
+	hello.Node, hello.Mode, hello.Capability, hello.Version = s.Node, s.Mode, state.Capability, program.Version()
+	s.background.Go(func() { s.send(ctx, hello) })
 	for {
 		response, err := s.stream.Recv()
 		if err != nil {
 			return err
 		}
-		deadline.Reset(silence)
+		deadline.Reset(silenceTimeout)
 		s.receivedBytes.Add(float64(proto.Size(response)))
 		if err := s.handle(ctx, response); err != nil {
 			return err
@@ -99,46 +102,47 @@ func (s *session) handle(ctx context.Context, response *pb.WatchResponse) error 
 	if err := s.patch(response); err != nil {
 		// The view is untouched, and the next stream finds what differs by digest.
 		s.mismatches.Inc()
-		s.distrust = !s.served
+		// If this update was itself made from our bucket sums, they are not to be trusted.
+		s.wantSnapshot = !s.served
 		return fmt.Errorf("dropping an update: %w", err)
 	}
 	if replicas := response.GetReplicas(); len(replicas) > 0 {
-		s.agent.SetReplicas(replicas)
+		s.desired.SetReplicas(replicas)
 	}
 	if heartbeat := response.GetHeartbeat(); heartbeat != nil {
 		s.setStale(ctx, heartbeat.GetStale())
 		s.paceReports(heartbeat.GetReportPeriod().AsDuration())
 	}
-	if s.served && s.stopLooking == nil {
+	if s.served && s.stopSearch == nil {
 		s.current.Store(new(time.Now()))
 	}
 	if layers := response.GetWantBuckets(); len(layers) > 0 {
-		s.answer(ctx, &pb.WatchRequest{Kind: &pb.WatchRequest_Buckets{Buckets: s.buckets(layers)}})
+		s.enqueue(ctx, &pb.WatchRequest{Kind: &pb.WatchRequest_Buckets{Buckets: s.buckets(layers)}})
 	}
 	if question := response.GetQuestion(); question != nil {
-		go s.consider(ctx, question)
+		s.background.Go(func() { s.answer(ctx, question) })
 	}
 	return nil
 }
 
-// consider answers a question, unless the replica will have given up by then.
-func (s *session) consider(ctx context.Context, question *pb.Question) {
-	patience := barrierPatience
+// answer replies to a question, unless the replica will have given up by then.
+func (s *session) answer(ctx context.Context, question *pb.Question) {
+	timeout := barrierTimeout
 	if question.GetReadKernel() {
-		patience = readPatience
+		timeout = readTimeout
 	}
-	answering, cancel := context.WithTimeout(ctx, patience)
+	answering, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	if answer, err := s.agent.Answer(answering, question); err == nil {
-		s.answer(ctx, &pb.WatchRequest{Kind: &pb.WatchRequest_Answer{Answer: answer}})
+	if answer, err := s.reporter.Answer(answering, question); err == nil {
+		s.enqueue(ctx, &pb.WatchRequest{Kind: &pb.WatchRequest_Answer{Answer: answer}})
 	}
 }
 
-// patch adds a message's patches to the update under way, and hands that over at its commit.
+// patch adds a message's patches to the update under way, and hands that to the desired state at its commit.
 func (s *session) patch(response *pb.WatchResponse) error {
 	commit := response.GetCommit()
 	if s.update == nil && (commit != nil || len(response.GetPatches()) > 0) {
-		s.update = s.agent.View().Begin()
+		s.update = s.desired.View().Begin()
 	}
 	for _, patch := range response.GetPatches() {
 		if err := s.update.Add(patch); err != nil {
@@ -148,14 +152,15 @@ func (s *session) patch(response *pb.WatchResponse) error {
 	if commit == nil {
 		return nil
 	}
-	if err := s.agent.Accept(s.update, commit); err != nil {
+	if err := s.desired.Accept(s.update, commit.GetRevision(), state.VersionsFromProto(commit.GetVersions())); err != nil {
 		return err
 	}
-	if s.update = nil; !s.served {
-		s.served, s.distrust = true, false
+	s.update = nil
+	if !s.served {
+		s.served, s.wantSnapshot = true, false
 		s.connected.Store(true)
 		s.connections.Inc()
-		s.Log.Info("Following a replica", zap.String("replica", s.address), zap.Stringer("digest", s.agent.View().Digests()))
+		s.Log.Info("Following a replica", zap.String("replica", s.address), zap.Stringer("digest", s.desired.View().Digests()))
 	}
 	return nil
 }
@@ -163,16 +168,16 @@ func (s *session) patch(response *pb.WatchResponse) error {
 func (s *session) buckets(layers []pb.Layer) *pb.Buckets {
 	answer := &pb.Buckets{}
 	for _, layer := range layers {
-		if level, err := state.ParseLevel(layer); err == nil && !s.distrust {
-			answer.Layers = append(answer.Layers, &pb.LayerBuckets{Layer: layer, Sums: s.agent.View()[level].BucketSums()})
+		if level, err := state.ParseLevel(layer); err == nil && !s.wantSnapshot {
+			answer.Layers = append(answer.Layers, &pb.LayerBuckets{Layer: layer, Sums: s.desired.View()[level].BucketSums()})
 		}
 	}
 	return answer
 }
 
-func (s *session) answer(ctx context.Context, request *pb.WatchRequest) {
+func (s *session) enqueue(ctx context.Context, request *pb.WatchRequest) {
 	select {
-	case s.answers <- request:
+	case s.outbox <- request:
 	case <-ctx.Done():
 	}
 }
@@ -182,21 +187,21 @@ func (s *session) send(ctx context.Context, hello *pb.Hello) {
 	err := s.stream.Send(&pb.WatchRequest{Kind: &pb.WatchRequest_Hello{Hello: hello}})
 	next := time.NewTimer(0)
 	defer next.Stop()
-	for due := s.agent.ReportDue(); err == nil; {
+	for due := s.ReportDue; err == nil; {
 		select {
 		case <-due:
 			next.Reset(s.reports.Reserve().Delay())
 			due = nil
 		case <-next.C:
 			// This report covers whatever has been signalled in the meantime.
-			due = s.agent.ReportDue()
+			due = s.ReportDue
 			select {
 			case <-due:
 			default:
 			}
-			err = s.stream.Send(&pb.WatchRequest{Kind: &pb.WatchRequest_Report{Report: s.agent.Report()}})
+			err = s.stream.Send(&pb.WatchRequest{Kind: &pb.WatchRequest_Report{Report: s.reporter.Report()}})
 			next.Reset(reportHeartbeat)
-		case request := <-s.answers:
+		case request := <-s.outbox:
 			err = s.stream.Send(request)
 		case <-ctx.Done():
 			return

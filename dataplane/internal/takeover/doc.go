@@ -17,5 +17,6 @@
 // is off or another program has its port, and only for those two retries.
 //
 // state.go decides, and does no I/O. probe.go and rules.go observe, monitor.go
-// has the one goroutine that joins them, and synced.go serves the way back.
+// has the one goroutine that joins them, and remove.go deletes. synced.go is for
+// the way back, from Switchyard to kube-proxy.
 package takeover

@@ -3,11 +3,15 @@ package takeover
 import (
 	"context"
 	"errors"
+	"net/netip"
 	"sync/atomic"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
 	"go.uber.org/zap"
 
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/desired"
 	"github.com/switchyard-proxy/switchyard/internal/pause"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
@@ -20,31 +24,41 @@ const (
 	removalAttempts = 5
 )
 
-// Agent is the proxy that takes over. Its methods are called from several goroutines.
-type Agent interface {
-	// HasView reports whether a view has come from the control plane.
-	HasView() bool
-	// AwaitApplied returns once the newest view is in the kernel.
-	AwaitApplied(context.Context) error
-	// RemoveKubeProxy deletes kube-proxy's objects of every mode.
-	RemoveKubeProxy(context.Context) error
+// Options are a Monitor's settings.
+type Options struct {
+	Addresses Addresses
+	// ExcludeCIDRs are ranges in which virtual servers are never deleted.
+	ExcludeCIDRs []netip.Prefix
 	// StatusChanged must not block.
-	StatusChanged()
+	StatusChanged func()
+	Log           *zap.Logger
+	Metrics       prometheus.Registerer
+}
+
+// Family is an IP family that the agent forwards.
+type Family struct {
+	Family state.Family
+	// BetweenSyncs runs a function while the agent is not writing to the kernel.
+	BetweenSyncs func(context.Context, func() error) error
+	// RulesRemoved is called when some of kube-proxy's rules may have gone.
+	RulesRemoved func()
 }
 
 // Monitor follows kube-proxy for as long as the agent runs. One that comes back
-// puts its rules ahead of ours, where they would go stale when it stopped again.
+// puts its rules ahead of ours, where they would become outdated when it stopped again.
+//
+// Only the goroutine in Run decides whether kube-proxy runs. All others read the
+// Status that it publishes.
 type Monitor struct {
-	addresses Addresses
-	agent     Agent
-	log       *zap.Logger
+	Options
+	desired   *desired.State
+	families  []Family
 	published atomic.Pointer[published]
 
 	// The rest belongs to the goroutine in Run.
-	families []state.Family
-	tracker  tracker
-	removal  *removal // only in the phase stopped
-	warned   bool     // of a removal that failed
+	tracker tracker
+	removal *removal // only in the phase stopped
+	warned  bool     // of a removal that failed
 }
 
 type published struct {
@@ -60,9 +74,12 @@ type removal struct {
 }
 
 // NewMonitor returns a Monitor that presumes that kube-proxy runs.
-func NewMonitor(addresses Addresses, agent Agent, log *zap.Logger) *Monitor {
-	m := &Monitor{addresses: addresses, agent: agent, log: log}
+func NewMonitor(options Options) *Monitor {
+	m := &Monitor{Options: options}
 	m.published.Store(&published{replaced: make(chan struct{})})
+	promauto.With(options.Metrics).NewGaugeFunc(prometheus.GaugeOpts{
+		Name: "switchyard_agent_kube_proxy_running", Help: "1 while the agent waits for kube-proxy to stop on its node.",
+	}, func() float64 { return map[bool]float64{true: 1}[m.Running()] })
 	return m
 }
 
@@ -93,10 +110,10 @@ func (m *Monitor) Await(ctx context.Context, holds func(Status) bool) bool {
 	return false
 }
 
-// Init takes the first look, in the families that the agent forwards. It must
-// return before the agent binds a port or writes a rule.
-func (m *Monitor) Init(ctx context.Context, families []state.Family) {
-	m.families = families
+// Init examines the node for the first time. It must return
+// before the agent binds a port or writes a rule.
+func (m *Monitor) Init(ctx context.Context, desiredState *desired.State, families []Family) {
+	m.desired, m.families = desiredState, families
 	m.update(m.observe(ctx, true))
 	if m.tracker.phase == presumed {
 		m.logPhase()
@@ -114,7 +131,8 @@ func (m *Monitor) Run(ctx context.Context) {
 		if !pause.For(ctx, period) {
 			return
 		}
-		if m.update(m.observe(ctx, m.tracker.phase != absent)); m.tracker.phase != stopped {
+		m.update(m.observe(ctx, m.tracker.phase != absent))
+		if m.tracker.phase != stopped {
 			m.endRemoval()
 		} else if m.removal == nil {
 			m.startRemoval(ctx)
@@ -124,7 +142,7 @@ func (m *Monitor) Run(ctx context.Context) {
 
 func (m *Monitor) observe(ctx context.Context, thorough bool) observation {
 	o := m.probe(ctx)
-	o.at, o.hasView = time.Now(), m.agent.HasView()
+	o.at, o.hasView = time.Now(), m.hasView()
 	if m.removal != nil {
 		select {
 		case <-m.removal.done:
@@ -140,16 +158,19 @@ func (m *Monitor) observe(ctx context.Context, thorough bool) observation {
 	return o
 }
 
+// hasView does not count a checkpoint, which may be older than kube-proxy's rules.
+func (m *Monitor) hasView() bool { return m.desired.Origin() == desired.Replica }
+
 func (m *Monitor) probe(ctx context.Context) observation {
-	o := observation{health: healthServer.probe(ctx, m.addresses.Health), metrics: metricsServer.probe(ctx, m.addresses.Metrics)}
+	o := observation{health: healthServer.probe(ctx, m.Addresses.Health), metrics: metricsServer.probe(ctx, m.Addresses.Metrics)}
 	o.process = !o.found(kubeProxy) && processRuns()
 	return o
 }
 
 func (m *Monitor) hasRules(thorough bool) (bool, error) {
 	var errs []error
-	for _, family := range m.families {
-		found, err := hasRules(family, thorough)
+	for _, f := range m.families {
+		found, err := hasRules(f.Family, thorough)
 		if found {
 			return true, nil
 		}
@@ -169,20 +190,20 @@ func (m *Monitor) update(o observation) {
 	}
 	m.published.Store(&published{m.tracker.Status, make(chan struct{})})
 	close(old.replaced)
-	m.agent.StatusChanged()
+	m.StatusChanged()
 }
 
 func (m *Monitor) logPhase() {
 	switch m.tracker.phase {
 	case presumed:
-		m.log.Info("kube-proxy's rules are on this node; waiting for it to answer on its port, in case it runs")
+		m.Log.Info("kube-proxy's rules are on this node; waiting for it to answer on its port, in case it runs")
 	case running:
-		m.log.Warn("kube-proxy is running on this node; nothing of it is removed until it has stopped")
+		m.Log.Warn("kube-proxy is running on this node; nothing of it is removed until it has stopped")
 	case stopped:
-		m.log.Info("kube-proxy has stopped; its rules are removed once ours are current")
+		m.Log.Info("kube-proxy has stopped; its rules are removed once ours are current")
 	case unremovable:
 		if !m.warned {
-			m.log.Warn("Cannot check for, or remove, what kube-proxy left; trying again from time to time", zap.Error(m.removal.err))
+			m.Log.Warn("Cannot check for, or remove, what kube-proxy left; trying again from time to time", zap.Error(m.removal.err))
 		}
 		m.warned = true
 	case absent:
@@ -210,16 +231,19 @@ func (m *Monitor) endRemoval() {
 
 // remove returns nil if the rules are gone, or if kube-proxy may be back.
 func (m *Monitor) remove(ctx context.Context) error {
-	for !m.agent.HasView() && pause.For(ctx, busyPeriod) {
+	for !m.hasView() && pause.For(ctx, busyPeriod) {
 	}
 	for attempt, gap := 1, time.Second/2; ; attempt, gap = attempt+1, 2*gap {
-		if err := m.agent.AwaitApplied(ctx); err != nil {
+		if err := m.desired.AwaitApplied(ctx); err != nil {
 			return err
 		}
 		if o := m.probe(ctx); o.found(kubeProxy) || o.found(silent) || o.process {
 			return nil
 		}
-		err := m.agent.RemoveKubeProxy(ctx)
+		var err error
+		for _, family := range m.families {
+			err = errors.Join(err, m.removeFamily(ctx, family))
+		}
 		if err == nil {
 			var left bool
 			if left, err = m.hasRules(true); left {

@@ -8,8 +8,10 @@ import (
 	"strings"
 
 	"github.com/mdlayher/netlink"
+	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/ipvs"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/nftables"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/xtables"
 	"github.com/switchyard-proxy/switchyard/internal/state"
@@ -35,22 +37,24 @@ func kubeProxyOwns(chain xtables.Chain) bool {
 		slices.ContainsFunc(chainPrefixes, func(prefix string) bool { return strings.HasPrefix(chain.Name, prefix) })
 }
 
-// RemoveRules deletes a stopped kube-proxy's iptables chains and nftables table
-// in one family, and reports whether it had any chains. Its IPVS objects can go
-// only after this, and are package ipvs's to remove.
-func RemoveRules(ctx context.Context, family state.Family) (found bool, _ error) {
-	errs := []error{nftables.RemoveTable(ctx, family, nftablesTable)}
+// removeFamily deletes a stopped kube-proxy's objects of every mode, in one family.
+func (m *Monitor) removeFamily(ctx context.Context, f Family) error {
+	defer f.RulesRemoved()
+	found, errs := false, []error{nftables.RemoveTable(ctx, f.Family, nftablesTable)}
 	for _, variant := range variants {
-		had, err := removeChains(ctx, family, variant)
+		had, err := removeChains(ctx, f.Family, variant)
 		found, errs = found || had, append(errs, err)
 	}
 	if found {
 		removeCounters()
 	}
 	if err := errors.Join(errs...); err != nil {
-		return found, fmt.Errorf("removing kube-proxy's %s rules: %w", family, err)
+		return fmt.Errorf("removing kube-proxy's %s rules: %w", f.Family, err)
+	} else if found {
+		m.Log.Info("Removed the chains that kube-proxy left", zap.Stringer("family", f.Family))
 	}
-	return found, nil
+	// The kernel keeps an ipset while a rule uses it, so the IPVS objects go last.
+	return f.BetweenSyncs(ctx, func() error { return ipvs.RemoveKubeProxy(ctx, f.Family, m.ExcludeCIDRs) })
 }
 
 func removeChains(ctx context.Context, family state.Family, variant xtables.Variant) (found bool, _ error) {

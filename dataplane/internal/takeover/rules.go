@@ -16,9 +16,9 @@ var (
 
 	nftablesServices = xtables.Chain{Table: nftablesTable, Name: "services"}
 	natServices      = xtables.Chain{Table: xtables.NAT, Name: "KUBE-SERVICES"}
-	// markers has one chain for each iptables table. Nobody but kube-proxy makes
-	// them, and RemoveRules spares none of them.
-	markers = []xtables.Chain{{Table: xtables.Mangle, Name: "KUBE-PROXY-CANARY"}, natServices, {Table: xtables.Filter, Name: "KUBE-FORWARD"}}
+	// signatureChains has one chain for each iptables table. Nobody but kube-proxy makes
+	// them, and the removal spares none of them.
+	signatureChains = []xtables.Chain{{Table: xtables.Mangle, Name: "KUBE-PROXY-CANARY"}, natServices, {Table: xtables.Filter, Name: "KUBE-FORWARD"}}
 )
 
 // hasRules reports whether a kube-proxy in any mode has rules in one family.
@@ -35,7 +35,7 @@ func hasRules(family state.Family, thorough bool) (bool, error) {
 	if has(xtables.HasChain(family, xtables.NFT, nftablesServices)) || has(ipvs.HasKubeProxySets(family)) {
 		return true, nil
 	}
-	for _, chain := range markers {
+	for _, chain := range signatureChains {
 		for _, variant := range variants {
 			cheap := variant == xtables.NFT || chain.Table == xtables.Mangle
 			if (cheap || thorough) && has(xtables.HasChain(family, variant, chain)) {

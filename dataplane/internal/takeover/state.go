@@ -55,7 +55,7 @@ func (s Status) Reserves(port Port) bool { return port != 0 && port == s.reserve
 // MayHold reports whether it is no fault if a port is taken.
 func (s Status) MayHold(port Port) bool { return port != 0 && s.MayHoldPorts && !s.foreign[port] }
 
-// observation is one look at the node.
+// observation is what was found on the node at one time.
 type observation struct {
 	at              time.Time
 	health, metrics probe

@@ -9,13 +9,16 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
 	dto "github.com/prometheus/client_model/go"
 	"github.com/prometheus/common/expfmt"
 	"github.com/prometheus/common/model"
+	"go.uber.org/zap"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/host"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/xtables"
+	"github.com/switchyard-proxy/switchyard/internal/pause"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
@@ -25,21 +28,39 @@ const (
 	syncedMetric = "kubeproxy_sync_proxy_rules_last_timestamp_seconds"
 )
 
-// SyncCheck finds out whether kube-proxy forwards this node's Services. Its rules
+// syncCheck finds out whether kube-proxy forwards this node's Services. Its rules
 // alone may be a dead one's, and its word alone does not show that they are still
 // there, so it takes both.
-type SyncCheck struct {
+type syncCheck struct {
 	addresses Addresses
 	// firstUpdate is the first lastUpdated on the health page of this run of kube-proxy.
 	firstUpdate string
 }
 
-// NewSyncCheck returns a SyncCheck, for use once the agent has freed its ports.
-func NewSyncCheck(addresses Addresses) *SyncCheck { return &SyncCheck{addresses: addresses} }
+// AwaitSynced returns nil once kube-proxy can forward in the agent's place. It is
+// for use without Run, when no agent holds kube-proxy's ports.
+func (m *Monitor) AwaitSynced(ctx context.Context) error {
+	const reminderPeriod = time.Minute
+	check := syncCheck{addresses: m.Addresses}
+	for reason, logged := "", (time.Time{}); ; pause.For(ctx, time.Second) {
+		err := check.synced(ctx)
+		switch {
+		case ctx.Err() != nil:
+			return errors.New("stopped while waiting for kube-proxy; nothing was removed")
+		case err == nil:
+			m.Log.Info("kube-proxy has written its rules")
+			return nil
+		case err.Error() != reason || time.Since(logged) > reminderPeriod:
+			reason, logged = err.Error(), time.Now()
+			m.Log.Info("Waiting for kube-proxy to write its rules before removing ours. If the node is to have no kube-proxy, "+
+				"pass --await-kube-proxy=false or set SWITCHYARD_AWAIT_KUBE_PROXY=false", zap.String("reason", reason))
+		}
+	}
+}
 
-// Synced returns nil if a running kube-proxy has finished a sync and its rules
+// synced returns nil if a running kube-proxy has finished a sync and its rules
 // are in the kernel. Otherwise it says what is missing.
-func (c *SyncCheck) Synced(ctx context.Context) (err error) {
+func (c *syncCheck) synced(ctx context.Context) (err error) {
 	var families []state.Family
 	metrics := metricsServer.probe(ctx, c.addresses.Metrics)
 	if metrics.found(kubeProxy) {
@@ -115,7 +136,7 @@ func inUse(families []state.Family) []state.Family {
 
 // healthUpdated stands in for the metrics. kube-proxy also sets lastUpdated when
 // it starts, so only a change shows a sync.
-func (c *SyncCheck) healthUpdated(ctx context.Context) error {
+func (c *syncCheck) healthUpdated(ctx context.Context) error {
 	var page struct{ LastUpdated string }
 	if json.Unmarshal(healthServer.probe(ctx, c.addresses.Health).body, &page) != nil {
 		c.firstUpdate = ""

@@ -1,0 +1,121 @@
+// Package modes has the table of proxy modes: how each is opened, prepared and
+// removed, and how it differs from the others. The rest of the agent goes by this
+// table, and never asks which mode it runs in.
+package modes
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"go.uber.org/zap"
+
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/iptables"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/ipvs"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/nftables"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/reconcile"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/takeover"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/xtables"
+)
+
+// Mode is one row of the table.
+type Mode struct {
+	Name string
+	reconcile.Traits
+	// NodePortsOnPrimary says that by default NodePorts answer only on the node's own IPs.
+	NodePortsOnPrimary bool
+	// PrepareLoopback, if set, makes the privileged settings for NodePorts on 127.0.0.1.
+	PrepareLoopback func(Options) error
+
+	open   func(context.Context, backend.Settings, Options) (backend.Backend, error)
+	remove func(context.Context, removal) error
+}
+
+var table = []Mode{{
+	Name:            "iptables",
+	Traits:          reconcile.Traits{SplitsDurations: true},
+	PrepareLoopback: func(o Options) error { return iptables.Prepare(o.iptables()) },
+	open: func(ctx context.Context, settings backend.Settings, o Options) (backend.Backend, error) {
+		return iptables.New(ctx, settings, o.iptables())
+	},
+	remove: func(ctx context.Context, r removal) (err error) {
+		for _, variant := range []xtables.Variant{xtables.NFT, xtables.Legacy} {
+			if b, inUse := r.spare.(*iptables.Backend); !inUse || b.Variant() != variant {
+				err = errors.Join(err, r.describe("iptables-"+string(variant), iptables.Remove(ctx, r.family, variant)))
+			}
+		}
+		return err
+	},
+}, {
+	Name:   "ipvs",
+	Traits: reconcile.Traits{StandbyErr: ipvs.ErrKubeProxyRunning},
+	open: func(ctx context.Context, settings backend.Settings, o Options) (backend.Backend, error) {
+		return ipvs.New(ctx, settings, o.ipvs())
+	},
+	remove: func(ctx context.Context, r removal) error {
+		if _, inUse := r.spare.(*ipvs.Backend); inUse {
+			return nil
+		} else if r.spareVirtualServers {
+			return r.describe("ipvs", ipvs.RemoveChains(ctx, r.family, r.variant))
+		}
+		return r.describe("ipvs", ipvs.Remove(ctx, r.family, r.variant))
+	},
+}, {
+	Name:               "nftables",
+	Traits:             reconcile.Traits{SplitsDurations: true},
+	NodePortsOnPrimary: true,
+	open: func(_ context.Context, settings backend.Settings, _ Options) (backend.Backend, error) {
+		return nftables.New(settings)
+	},
+	remove: func(ctx context.Context, r removal) error {
+		if _, inUse := r.spare.(*nftables.Backend); inUse {
+			return nil
+		}
+		return r.describe("nftables", nftables.Remove(ctx, r.family))
+	},
+}}
+
+// Lookup returns the mode that --proxy-mode names.
+func Lookup(name string) (Mode, error) {
+	for _, mode := range table {
+		if mode.Name == name {
+			return mode, nil
+		}
+	}
+	return Mode{}, fmt.Errorf("--proxy-mode is %q, and must be iptables, ipvs or nftables", name)
+}
+
+// Options are the settings of all modes. dataplane.Config describes them.
+type Options struct {
+	MasqueradeBit                                   int
+	MasqueradeAll, LocalhostNodePorts, TCPBeLiberal bool
+	Variant                                         string
+	IPVS                                            IPVSOptions
+	KubeProxy                                       *takeover.Monitor
+	Log                                             *zap.Logger
+	Metrics                                         prometheus.Registerer
+}
+
+// IPVSOptions are the settings that only IPVS mode has.
+type IPVSOptions struct {
+	Scheduler                             string
+	StrictARP                             bool
+	ExcludeCIDRs                          []netip.Prefix
+	TCPTimeout, TCPFinTimeout, UDPTimeout time.Duration
+}
+
+func (o Options) iptables() iptables.Options {
+	return iptables.Options{Variant: xtables.Variant(o.Variant), LocalhostNodePorts: o.LocalhostNodePorts, TCPBeLiberal: o.TCPBeLiberal}
+}
+
+func (o Options) ipvs() ipvs.Options {
+	return ipvs.Options{
+		Variant: xtables.Variant(o.Variant), Scheduler: o.IPVS.Scheduler, StrictARP: o.IPVS.StrictARP, ExcludeCIDRs: o.IPVS.ExcludeCIDRs,
+		TCPTimeout: o.IPVS.TCPTimeout, TCPFinTimeout: o.IPVS.TCPFinTimeout, UDPTimeout: o.IPVS.UDPTimeout,
+		KubeProxyRunning: o.KubeProxy.Running, KubeProxyAbsent: o.KubeProxy.Absent,
+	}
+}

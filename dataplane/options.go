@@ -1,0 +1,84 @@
+package dataplane
+
+import (
+	"context"
+	"fmt"
+	"os"
+
+	"google.golang.org/grpc"
+
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/kubeapi"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/modes"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/nodeinfo"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/stream"
+	"github.com/switchyard-proxy/switchyard/internal/state"
+	"github.com/switchyard-proxy/switchyard/internal/trust"
+)
+
+// streamOptions says how to find replicas and how to authenticate to them. It
+// fails if the settings could never lead to one.
+func (a *agent) streamOptions() (stream.Options, error) {
+	api := kubeapi.New(a.Master, a.Kubeconfig, state.Name(a.ControlPlaneService))
+	noAPI := api.Check()
+	options := stream.Options{
+		Node: a.Node, Mode: a.mode.Name, Addresses: a.ControlPlane, Discover: api.Replicas,
+		ReportDue: a.reportDue, Log: a.Logger, Metrics: a.registry,
+	}
+	if len(a.ControlPlane) == 0 && noAPI != nil {
+		return options, fmt.Errorf("cannot find the control plane without --control-plane: %w", noAPI)
+	}
+	if a.Insecure {
+		options.DialOptions = func(context.Context) ([]grpc.DialOption, error) { return trust.InsecureDialOptions(), nil }
+		return options, nil
+	}
+	token := trust.TokenFile(a.TokenFile)
+	if _, err := token(); err != nil {
+		return options, fmt.Errorf("%w: pass --token-file, or in a lab --insecure", err)
+	}
+	options.DialOptions = func(ctx context.Context) ([]grpc.DialOption, error) {
+		// On a first install the kubelet takes up to a minute to show a new ConfigMap.
+		bundle, err := os.ReadFile(a.CAFile)
+		if len(bundle) == 0 && noAPI == nil {
+			bundle, err = api.Bundle(ctx)
+		}
+		if err != nil {
+			return nil, fmt.Errorf("getting the control plane's CA (--ca-file): %w", err)
+		}
+		return trust.DialOptions(bundle, token)
+	}
+	return options, nil
+}
+
+func (a *agent) modeOptions() modes.Options {
+	return modes.Options{
+		MasqueradeBit: a.MasqueradeBit, MasqueradeAll: a.MasqueradeAll, TCPBeLiberal: a.Conntrack.TCPBeLiberal,
+		Variant: a.IPTables.Variant, LocalhostNodePorts: a.IPTables.LocalhostNodePorts, IPVS: modes.IPVSOptions(a.IPVS),
+		KubeProxy: a.kubeProxy, Log: a.Logger, Metrics: a.registry,
+	}
+}
+
+// requiredFamily is the family that the agent cannot start without.
+func (a *agent) requiredFamily() state.Family {
+	if a.NodeIP.Is6() {
+		return state.IPv6
+	}
+	return state.IPv4
+}
+
+func (a *agent) nodeSettings(backends modes.Backends) nodeinfo.Settings {
+	settings := nodeinfo.Settings{
+		NodeIP: a.NodeIP, Unsupported: backends.Unsupported, NodePortCIDRs: a.NodePortCIDRs,
+		NodePortsOnPrimary: a.NodePortsOnPrimary || (a.mode.NodePortsOnPrimary && len(a.NodePortCIDRs) == 0),
+	}
+	switch a.DetectLocal {
+	case ClusterCIDR:
+		settings.ClusterCIDRs = a.ClusterCIDRs
+	case NodeCIDR:
+		settings.UseNodeCIDR = true
+	case BridgeInterface:
+		settings.PodInterface = a.PodInterface
+	case InterfaceNamePrefix:
+		settings.PodInterfacePrefix = a.PodInterface
+	}
+	return settings
+}
