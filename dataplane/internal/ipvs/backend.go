@@ -51,7 +51,6 @@ type Backend struct {
 	settings backend.Settings
 	options  Options
 	kernel   *kernel
-	watch    *addressWatch
 	rules    *xtables.Ruleset
 	model    *model
 
@@ -65,6 +64,7 @@ type Backend struct {
 	initialised   bool // the link and the ipsets exist
 	committed     bool // a Commit has succeeded
 	needsReadBack bool // the kernel must be read before it is next written
+	addrsChanged  bool // the other links' addresses must be read again
 }
 
 var _ backend.Backend = (*Backend)(nil)
@@ -76,12 +76,8 @@ func New(ctx context.Context, settings backend.Settings, options Options) (*Back
 	if err != nil {
 		return nil, err
 	}
-	watch, err := watchAddresses(settings.Family)
-	if err != nil {
-		return nil, errors.Join(err, k.close())
-	}
 	b := &Backend{
-		settings: settings, options: options, kernel: k, watch: watch,
+		settings: settings, options: options, kernel: k,
 		rules: xtables.NewRuleset(program, chainPrefix, hooks, settings.Metrics),
 		model: newModel(),
 		owned: set[state.Socket]{}, draining: set[state.Socket]{},
@@ -104,9 +100,13 @@ func (b *Backend) stageRules() {
 	}
 }
 
+// AddressesChanged says that another link may have gained or lost an address. Listing
+// them for every Commit would mean reading past every Service's.
+func (b *Backend) AddressesChanged() { b.addrsChanged = true }
+
 // Close implements backend.Backend.
 func (b *Backend) Close() error {
-	return errors.Join(b.rules.Close(), b.watch.close(), b.kernel.close())
+	return errors.Join(b.rules.Close(), b.kernel.close())
 }
 
 type set[K comparable] map[K]struct{}

@@ -92,7 +92,7 @@ func (b *Backend) commit(ctx context.Context, refusal backend.Refusal) error {
 
 // refresh reads the node's addresses if they have changed, and everything if it must.
 func (b *Backend) refresh(ctx context.Context) (err error) {
-	if !b.needsReadBack && b.watch.changed(b.kernel.link.index) {
+	if !b.needsReadBack && b.addrsChanged {
 		_, err = b.readAddresses()
 	}
 	if err == nil && b.needsReadBack {

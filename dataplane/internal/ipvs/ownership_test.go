@@ -217,6 +217,7 @@ func TestGivesWayToAnotherLink(t *testing.T) {
 		// The kernel announces an IPv6 address only a little after adding it.
 		follows := func(bound bool) {
 			eventually(t.Context(), func() bool {
+				b.(*Backend).AddressesChanged()
 				must(t, b.Commit(t.Context()))
 				linkAddrs, _, _ := k.link.addresses()
 				return linkAddrs.has(floating) == bound

@@ -69,7 +69,7 @@ func (b *Backend) readBack(ctx context.Context, intent backend.Intent) (report, 
 
 // readAddresses tells the model of the other links' addresses, and returns those on ours.
 func (b *Backend) readAddresses() (set[netip.Addr], error) {
-	b.watch.changed(b.kernel.link.index) // the listing answers all notices so far
+	b.addrsChanged = false
 	_, findErr := b.findLink()
 	linkAddrs, otherAddrs, err := b.kernel.link.list(addressFamily(b.settings.Family))
 	if err := errors.Join(findErr, err); err != nil {

@@ -35,6 +35,8 @@ type Mode struct {
 	remove func(context.Context, removal) error
 }
 
+var _ reconcile.AddressBinder = (*ipvs.Backend)(nil)
+
 var table = []Mode{{
 	Name:            "iptables",
 	Traits:          reconcile.Traits{SplitsDurations: true},

@@ -13,9 +13,9 @@ import (
 // maxTriggers bounds the latency samples that wait while writes fail.
 const maxTriggers = 1 << 16
 
-// addressBinder is a Backend that binds Services' addresses to the host, and must
+// AddressBinder is a Backend that binds Services' addresses to the host, and must
 // give one up when another link gains it.
-type addressBinder interface {
+type AddressBinder interface {
 	// AddressesChanged has the next Commit read the host's addresses again.
 	AddressesChanged()
 }
@@ -46,7 +46,7 @@ func (r *Reconciler) stage(batch desired.Batch) (full bool, err error) {
 	if full || len(changes) > 0 {
 		r.stageChanges(changes)
 	}
-	if binder, ok := r.Backend.(addressBinder); ok && batch.AddressesChanged {
+	if binder, ok := r.Backend.(AddressBinder); ok && batch.AddressesChanged {
 		binder.AddressesChanged()
 		r.escalate(dirty)
 	}
