@@ -24,7 +24,7 @@ func encodeElement(family state.Family, write func(*writer)) nfnetlink.Attrs {
 }
 
 func decodeElement(family state.Family, in set, item nfnetlink.Attrs) listing {
-	l := lister{model: newModel(backendtest.Settings(family))}
+	l := lister{model: &model{layout: layout{family: family}}}
 	l.members, l.lists = map[element]string{}, map[element]placement{}
 	collectors := map[element]*slotCollector{}
 	l.readElement(in, item, collectors)
