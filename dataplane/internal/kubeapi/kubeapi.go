@@ -1,6 +1,8 @@
 // Package kubeapi makes the two reads for which an agent may need the API
-// server: where the replicas are, and which CA signs them. It is plain HTTPS,
-// since the agent never links client-go, and it never watches or writes.
+// server: where the replicas are, and which CA signs them. It never watches or writes.
+//
+// It reads the kubeconfig itself, because client-go's clientcmd adds 1.5 MB to the
+// agent's 23 MB binary, and 1.5 MB to the 20 MB of memory with which it starts.
 package kubeapi
 
 import (

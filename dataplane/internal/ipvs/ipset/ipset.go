@@ -1,6 +1,9 @@
 // Package ipset speaks the kernel's ipset protocol over one lasting netlink
-// socket, many entries to a message. It knows nothing of Services, and touches
-// only the sets that its caller names.
+// socket. It knows nothing of Services, and touches only the sets that its caller names.
+//
+// The ipset calls of vishvananda/netlink 1.3.1 take 9 times the processor time to add
+// an entry, and 22 times to list one. They also cannot list the sets' names without
+// their entries, which a Commit may need: 750 ms at 10,000 entries, against 0.3 ms.
 package ipset
 
 import (
