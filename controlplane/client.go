@@ -14,15 +14,15 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/client-go/util/connrotation"
 
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/source"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/view"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/watch"
 	"github.com/switchyard-proxy/switchyard/internal/program"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
 // connect returns the way to the API server, and its address if that is known.
-func (c *Config) connect() (_ source.APIOptions, address string, _ error) {
-	options := source.APIOptions{Client: c.Client, Services: c.ServiceInformer, Slices: c.EndpointSliceInformer, Nodes: c.NodeInformer}
+func (c *Config) connect() (_ watch.Options, address string, _ error) {
+	options := watch.Options{Client: c.Client, Services: c.ServiceInformer, Slices: c.EndpointSliceInformer, Nodes: c.NodeInformer}
 	if c.Client != nil {
 		return options, "", nil
 	}
@@ -31,7 +31,7 @@ func (c *Config) connect() (_ source.APIOptions, address string, _ error) {
 		return options, "", err
 	}
 	dialer := connrotation.NewDialer((&net.Dialer{Timeout: 5 * time.Second, KeepAlive: 30 * time.Second}).DialContext)
-	config.Dial, options.Reconnect = dialer.DialContext, dialer.CloseAll
+	config.Dial, options.CloseConnections = dialer.DialContext, dialer.CloseAll
 	config.UserAgent = "switchyard-controlplane/" + program.Version()
 	config.ContentType = runtime.ContentTypeProtobuf
 	config.AcceptContentTypes = runtime.ContentTypeProtobuf + "," + runtime.ContentTypeJSON

@@ -2,7 +2,7 @@
 // watches the API server once and streams each node's view to its agent.
 //
 // This package only wires the parts together. A change passes through them in
-// the order source, view, feed, server.
+// the order watch (or manifests), store, view, feed, streams.
 package controlplane
 
 import (

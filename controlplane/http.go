@@ -11,7 +11,7 @@ import (
 
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/auth"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/dashboard"
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/source"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/manifests"
 )
 
 func (r *replica) routes() http.Handler {
@@ -20,7 +20,7 @@ func (r *replica) routes() http.Handler {
 	mux.HandleFunc("/readyz", r.serveReadiness)
 	mux.Handle("/metrics", promhttp.HandlerFor(r.registry, promhttp.HandlerOpts{}))
 	mux.Handle("/", dashboard.Page())
-	mux.Handle(dashboard.APIPrefix, r.security.guard.Protect(auth.Inspect, dashboard.API(r.server.Inspect())))
+	mux.Handle(dashboard.APIPrefix, r.security.guard.Protect(auth.Inspect, dashboard.API(r.inspect)))
 	return mux
 }
 
@@ -28,7 +28,7 @@ func (r *replica) routes() http.Handler {
 // still the best there is for a node that has none.
 func (r *replica) serveReadiness(w http.ResponseWriter, _ *http.Request) {
 	switch failure := cmp.Or(r.security.check(), r.manifestFailure()); {
-	case r.server.IsReady() && r.security.check() == nil:
+	case r.streams.CheckReady() == nil && r.security.check() == nil:
 		fmt.Fprintln(w, "ok")
 	case failure != nil:
 		http.Error(w, failure.Error(), http.StatusServiceUnavailable)
@@ -38,13 +38,14 @@ func (r *replica) serveReadiness(w http.ResponseWriter, _ *http.Request) {
 }
 
 func (r *replica) manifestFailure() error {
-	if manifests, ok := r.source.(*source.Manifests); ok {
-		return manifests.Failure()
+	if files, ok := r.source.(*manifests.Source); ok {
+		return files.Failure()
 	}
 	return nil
 }
 
 func (r *replica) registerMetrics() {
+	r.registry.MustRegister(r.peers)
 	gauge := func(name, help string, value func() float64) {
 		promauto.With(r.registry).NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, value)
 	}

@@ -7,30 +7,32 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/events"
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/source"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
 )
 
 // revisionsPerRound trades the bytes that each revision adds to an update against
 // the time that a change waits to be published.
 const revisionsPerRound = 10
 
-// publish is the one writer. The first change after a quiet spell leaves at
+// publish is the store's one reader and the feed's one writer.
+// The first change after a quiet spell leaves at
 // once; those that follow closely are merged into the next revision.
-func (r *replica) publish(ctx context.Context) error {
+func (r *replica) publish(ctx context.Context) {
 	for first := true; ; first = false {
 		select {
 		case <-r.store.Changed():
 		case <-ctx.Done():
-			return nil
+			return
 		}
 		before := r.feed.Stats().Revision
 		r.publishBatch()
 		stats := r.feed.Stats()
 		if first {
 			r.log.Info("Serving", zap.Int("services", stats.Services))
-			r.server.Ready()
+			r.streams.Ready()
+			r.server.UpdateHealth()
 		}
-		if gap := r.server.Round() / revisionsPerRound; stats.Revision != before && gap >= time.Millisecond {
+		if gap := r.streams.Round() / revisionsPerRound; stats.Revision != before && gap >= time.Millisecond {
 			time.Sleep(gap)
 		}
 	}
@@ -41,11 +43,13 @@ func (r *replica) publishBatch() {
 	defer r.store.Done()
 	outcome := r.view.Apply(batch)
 	// Streams that the revision wakes pass the list on at once.
-	r.server.SetReplicas(r.replicas())
+	if addresses := r.replicas(); r.streams.SetReplicas(addresses) {
+		r.peers.Set(addresses)
+	}
 	r.feed.Publish(outcome, batch.Versions, batch.Triggers)
 
 	r.fleet.PutNodes(batch.Nodes)
-	for _, reason := range source.Reasons {
+	for _, reason := range objects.Reasons {
 		r.problems.WithLabelValues(string(reason)).Set(float64(r.view.Problems(reason)))
 	}
 	for _, problem := range outcome.Problems {

@@ -13,12 +13,17 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	eventsclient "k8s.io/client-go/kubernetes/typed/events/v1"
 
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/barrier"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/events"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/feed"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/fleet"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/inspect"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/manifests"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/server"
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/source"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/store"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/streams"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/view"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/watch"
 	"github.com/switchyard-proxy/switchyard/internal/program"
 )
 
@@ -29,24 +34,23 @@ type replica struct {
 	registry *prometheus.Registry
 	problems *prometheus.GaugeVec
 
-	api      apiAccess
-	store    *source.Store
-	source   runningSource
-	view     *view.View
-	feed     *feed.Feed
-	fleet    *fleet.Fleet
-	events   *events.Recorder
-	server   *server.Server
-	security security
+	api        watch.Options // zero with --manifests
+	apiAddress string        // empty if it is not known
+	store      *store.Store
+	source     store.Source
+	view       *view.View
+	feed       *feed.Feed
+	fleet      *fleet.Fleet
+	peers      *fleet.Peers
+	events     *events.Recorder
+	streams    *streams.Service
+	inspect    *inspect.Service
+	server     *server.Server
+	security   security
 }
 
-type runningSource interface {
-	server.Source
-	Run(context.Context) error
-}
-
-// Run runs a replica until ctx ends, and then returns nil once its agents have
-// been let go. No fault of the API server makes it return.
+// Run runs a replica until ctx ends. It then lets its agents go, and returns nil
+// once its goroutines have ended. No fault of the API server makes it return.
 func Run(ctx context.Context, config Config) error {
 	defer func() {
 		for _, listener := range []net.Listener{config.Listener, config.HTTPListener} {
@@ -62,7 +66,19 @@ func Run(ctx context.Context, config Config) error {
 		return err
 	}
 	config.Name = cmp.Or(config.Name, defaultName(config.Listener.Addr()))
-	r, err := newReplica(config)
+
+	group, ctx := errgroup.WithContext(ctx)
+	// Agents that have not been let go yet still need their changes, so most
+	// parts run until the gRPC server has stopped.
+	serving, stop := context.WithCancel(context.WithoutCancel(ctx))
+	defer stop()
+	start := func(ctx context.Context, task func(context.Context)) {
+		group.Go(func() error {
+			task(ctx)
+			return nil
+		})
+	}
+	r, err := newReplica(config, func(task func(context.Context)) { start(serving, task) })
 	if err != nil {
 		return err
 	}
@@ -72,22 +88,28 @@ func Run(ctx context.Context, config Config) error {
 		r.log.Warn("Running with --insecure: anyone who can reach this replica can read every view, and report as any node")
 	}
 
-	group, ctx := errgroup.WithContext(ctx)
-	// Agents that have not been let go yet still need their changes.
-	serving, stopped := context.WithCancel(context.WithoutCancel(ctx))
-	defer stopped()
 	group.Go(func() error {
-		defer stopped()
+		defer stop()
 		return r.server.Serve(ctx, config.Listener)
 	})
-	group.Go(func() error { return r.runMembership(ctx) })
-	group.Go(func() error { return r.source.Run(serving) })
-	group.Go(func() error { return r.publish(serving) })
-	group.Go(func() error { return r.events.Run(serving) })
 	group.Go(func() error {
 		return program.ServeHTTP(serving, r.security.httpListener(config.HTTPListener), r.routes())
 	})
-	group.Go(func() error { return r.security.run(serving) })
+	start(ctx, r.streams.Pace)
+	start(ctx, r.peers.Rebalance)
+	start(serving, r.source.Run)
+	start(serving, r.publish)
+	start(serving, r.events.Run)
+	if r.api.Client != nil {
+		start(ctx, r.followScale)
+		start(ctx, r.bootstrap)
+	}
+	if r.security.certificates != nil {
+		start(serving, r.security.certificates.Run)
+	}
+	if r.api.CloseConnections != nil {
+		defer r.api.CloseConnections()
+	}
 	return group.Wait()
 }
 
@@ -100,40 +122,44 @@ func listen(listener *net.Listener, address, flag string) (err error) {
 	return nil
 }
 
-func newReplica(config Config) (*replica, error) {
+func newReplica(config Config, spawn fleet.Spawn) (*replica, error) {
 	agents, err := labels.Parse(config.AgentNodeSelector)
 	if err != nil {
 		return nil, fmt.Errorf("--agent-node-selector: %w", err)
 	}
 	r := &replica{
 		config: config, log: cmp.Or(config.Logger, zap.NewNop()), registry: program.NewRegistry("controlplane"),
-		store: source.NewStore(agents), feed: feed.New(feed.DefaultLogBytes),
+		store: store.New(), feed: feed.New(feed.DefaultLogBytes),
 	}
 	servers := append(slices.Clone(config.Peers), config.Listener.Addr().String())
 	var eventsClient eventsclient.EventsV1Interface
 	if config.Manifests != "" {
-		if r.source, err = source.NewManifests(r.store, config.Manifests, r.log); err != nil {
+		if r.source, err = manifests.New(r.store, config.Manifests, agents, r.log); err != nil {
 			return nil, err
 		}
 	} else {
-		api, address, err := config.connect()
-		if err != nil {
+		if r.api, r.apiAddress, err = config.connect(); err != nil {
 			return nil, err
 		}
-		r.api = apiAccess{api.Client, address}
-		r.source, eventsClient, servers = source.NewAPI(r.store, api, r.log), api.Client.EventsV1(), append(servers, address)
-		if r.security, err = r.newSecurity(api.Client); err != nil {
+		r.api.Agents = agents
+		r.source, eventsClient, servers = watch.New(r.store, r.api, r.log), r.api.Client.EventsV1(), append(servers, r.apiAddress)
+		if r.security, err = r.newSecurity(spawn); err != nil {
 			return nil, err
 		}
 	}
 	r.view = view.New(config.viewOptions(servers))
 	r.events = events.NewRecorder(eventsClient, config.Name, r.log)
-	r.fleet = fleet.New(config.Name, func() bool { return r.source.ContactAge() > source.StaleAfter }, r.registry)
-	r.server = server.New(server.Options{
-		Replica: config.Name, Source: r.source, Store: r.store, Feed: r.feed, Fleet: r.fleet, Events: r.events,
-		MaxStreams: config.MaxStreams, MaxStreamAge: config.MaxStreamAge, Log: r.log, Metrics: r.registry,
-		Guard: r.security.guard, PeerDialOptions: r.security.peerDialOptions,
-	}, r.security.serverOptions()...)
+	r.fleet = fleet.New(config.Name, func() bool { return r.source.ContactAge() > store.StaleAfter }, r.registry)
+	r.streams = streams.New(streams.Options{
+		Replica: config.Name, Source: r.source, Store: r.store, Feed: r.feed, Fleet: r.fleet, Events: r.events, Guard: r.security.guard,
+		Spawn: spawn, MaxStreams: config.MaxStreams, MaxStreamAge: config.MaxStreamAge, Log: r.log, Metrics: r.registry,
+	})
+	r.peers = fleet.NewPeers(r.fleet, r.streams.Status, r.security.peerDialOptions, spawn)
+	r.inspect = &inspect.Service{
+		Replica: config.Name, Store: r.store, Feed: r.feed, Fleet: r.fleet, Peers: r.peers, Streams: r.streams,
+		Barrier: &barrier.Service{Source: r.source, Store: r.store, Fleet: r.fleet, Peers: r.peers, CheckReady: r.streams.CheckReady},
+	}
+	r.server = server.New(r.streams, r.inspect, r.security.guard, r.security.serverOptions()...)
 	r.registerMetrics()
 	return r, nil
 }

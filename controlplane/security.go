@@ -1,14 +1,13 @@
 package controlplane
 
 import (
-	"context"
 	"net"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
-	"k8s.io/client-go/kubernetes"
 
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/auth"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/fleet"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	"github.com/switchyard-proxy/switchyard/internal/trust"
 )
@@ -21,8 +20,8 @@ type security struct {
 	tokenFile    string
 }
 
-func (r *replica) newSecurity(client kubernetes.Interface) (security, error) {
-	c := &r.config
+func (r *replica) newSecurity(spawn fleet.Spawn) (security, error) {
+	c, client := &r.config, r.api.Client
 	if c.Insecure {
 		return security{}, nil
 	}
@@ -30,14 +29,7 @@ func (r *replica) newSecurity(client kubernetes.Interface) (security, error) {
 		Client: client.CoreV1(), Service: state.Name(c.Service), Log: r.log, Metrics: r.registry,
 		CertFile: c.TLSCertFile, KeyFile: c.TLSKeyFile, CAFile: c.CAFile, CALifetime: c.CALifetime,
 	})
-	return security{certificates, auth.NewGuard(client, state.Name(c.AgentServiceAccount)), c.TokenFile}, err
-}
-
-func (s security) run(ctx context.Context) error {
-	if s.certificates == nil {
-		return nil
-	}
-	return s.certificates.Run(ctx)
+	return security{certificates, auth.NewGuard(client, state.Name(c.AgentServiceAccount), spawn), c.TokenFile}, err
 }
 
 // check fails while clients could not verify this replica.

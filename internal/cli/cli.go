@@ -28,8 +28,8 @@ import (
 // something is wrong. A question that could not be asked is an error, and gives 1.
 const BadNews = 2
 
-// callPatience bounds a call that has no deadline of its own.
-const callPatience = time.Minute
+// callTimeout bounds a call that has no deadline of its own.
+const callTimeout = time.Minute
 
 // Tool is one run of the command.
 type Tool struct {

@@ -13,8 +13,8 @@ import (
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
-// completionPatience is how long a press of Tab may hold up a shell.
-const completionPatience = 5 * time.Second
+// completionTimeout is how long a press of Tab may hold up a shell.
+const completionTimeout = 5 * time.Second
 
 // candidates returns the words that may come next, in any order and with repeats.
 type candidates func(context.Context, call) ([]string, error)
@@ -22,7 +22,7 @@ type candidates func(context.Context, call) ([]string, error)
 func (t *Tool) completer(list candidates) cobra.CompletionFunc {
 	return func(command *cobra.Command, args []string, typed string) (words []string, _ cobra.ShellCompDirective) {
 		err := t.verb(func(ctx context.Context, c call) (err error) {
-			ctx, cancel := context.WithTimeout(ctx, completionPatience)
+			ctx, cancel := context.WithTimeout(ctx, completionTimeout)
 			defer cancel()
 			words, err = list(ctx, c)
 			return err

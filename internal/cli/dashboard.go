@@ -48,7 +48,7 @@ func (v *dashboardVerb) run(ctx context.Context, c call) error {
 	}
 	// A refusal is easier to read here than in a browser.
 	if err := c.Inspect(ctx, func(client pb.InspectClient) error {
-		ctx, cancel := context.WithTimeout(ctx, callPatience)
+		ctx, cancel := context.WithTimeout(ctx, callTimeout)
 		defer cancel()
 		_, err := client.ListNodes(ctx, &pb.ListNodesRequest{PageSize: 1})
 		return err

@@ -44,7 +44,7 @@ func explain(ctx context.Context, c call, node string) error {
 		request.Subject = &pb.ExplainRequest_Service{Service: service}
 	}
 	return c.Inspect(ctx, func(client pb.InspectClient) error {
-		ctx, cancel := context.WithTimeout(ctx, 2*callPatience)
+		ctx, cancel := context.WithTimeout(ctx, 2*callTimeout)
 		defer cancel()
 		answer, err := client.Explain(ctx, request)
 		if err != nil {

@@ -76,7 +76,7 @@ func (v *snapshotVerb) run(ctx context.Context, c call) (err error) {
 
 func (c call) snapshot(ctx context.Context, request *pb.GetSnapshotRequest) (view *pb.GetSnapshotResponse, err error) {
 	err = c.Inspect(ctx, func(client pb.InspectClient) error {
-		ctx, cancel := context.WithTimeout(ctx, 5*callPatience)
+		ctx, cancel := context.WithTimeout(ctx, 5*callTimeout)
 		defer cancel()
 		stream, err := client.GetSnapshot(ctx, request)
 		if err == nil {
@@ -93,7 +93,7 @@ func localSnapshot(ctx context.Context, agent string, request *pb.GetSnapshotReq
 	if err != nil {
 		return nil, fmt.Errorf("--agent is %q, and must be HOST:PORT", agent)
 	}
-	response, err := (&http.Client{Transport: &http.Transport{}, Timeout: callPatience}).Do(get)
+	response, err := (&http.Client{Transport: &http.Transport{}, Timeout: callTimeout}).Do(get)
 	if err != nil {
 		return nil, fmt.Errorf("asking the agent: %w\nRun this on the node or in the agent's pod, and pass --agent if it has another --metrics-bind-address", errors.Unwrap(err))
 	}

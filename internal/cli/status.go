@@ -95,7 +95,7 @@ func (v *statusVerb) run(ctx context.Context, c call) error {
 	if v.wait > 0 {
 		return v.awaitHealth(ctx, c)
 	}
-	fleet, err := v.look(ctx, c)
+	fleet, err := v.fetch(ctx, c)
 	if err != nil {
 		return suggestWait(err)
 	}
@@ -109,7 +109,7 @@ func (v *statusVerb) report(c call, fleet *pb.ListNodesResponse) error {
 
 var errNoMatch = errors.New("--all alone lists them")
 
-func (v *statusVerb) look(ctx context.Context, c call) (*pb.ListNodesResponse, error) {
+func (v *statusVerb) fetch(ctx context.Context, c call) (*pb.ListNodesResponse, error) {
 	fleet, err := c.listNodes(ctx, &v.filter)
 	v.Now = time.Now()
 	if err != nil || len(fleet.GetNodes()) > 0 {
@@ -132,7 +132,7 @@ func (v *statusVerb) look(ctx context.Context, c call) (*pb.ListNodesResponse, e
 func (v *statusVerb) keepShowing(ctx context.Context, c call) error {
 	out := c.printer.Out
 	for first := true; ; first = false {
-		fleet, err := v.look(ctx, c)
+		fleet, err := v.fetch(ctx, c)
 		if ctx.Err() != nil {
 			return nil //nolint:nilerr // an interrupt is how a watch ends
 		} else if err != nil && first {
@@ -164,7 +164,7 @@ func (c call) listNodes(ctx context.Context, filter *pb.ListNodesRequest) (*pb.L
 	request, fleet := proto.CloneOf(filter), &pb.ListNodesResponse{}
 	request.PageSize = math.MaxUint32 // as many as the replica allows
 	return fleet, c.Inspect(ctx, func(client pb.InspectClient) error {
-		ctx, cancel := context.WithTimeout(ctx, callPatience)
+		ctx, cancel := context.WithTimeout(ctx, callTimeout)
 		defer cancel()
 		for {
 			page, err := client.ListNodes(ctx, request)

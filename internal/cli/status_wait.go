@@ -37,7 +37,7 @@ func (v *statusVerb) checkWait(command *cobra.Command, args []string) error {
 	return nil
 }
 
-// awaitHealth looks until the answer is healthy or the time is up, and prints the last answer.
+// awaitHealth asks until the answer is healthy or the time is up, and prints the last answer.
 func (v *statusVerb) awaitHealth(ctx context.Context, c call) error {
 	v.NeedsFirstSync = true
 	waiting, cancel := context.WithTimeout(ctx, v.wait)
@@ -49,8 +49,8 @@ func (v *statusVerb) awaitHealth(ctx context.Context, c call) error {
 		said    string
 	)
 	for gap := time.Duration(0); pause.For(waiting, gap); gap = v.interval {
-		fleet, err := v.look(waiting, c)
-		// A look that the deadline cut short says nothing about the fleet.
+		fleet, err := v.fetch(waiting, c)
+		// A request that the deadline cut short says nothing about the fleet.
 		if err != nil && (ctx.Err() != nil || time.Until(deadline) < deadlineSlack) {
 			break
 		}
@@ -92,7 +92,7 @@ const deadlineSlack = 20 * time.Millisecond
 // sourcePorts differ each time that the same connection fails.
 var sourcePorts = regexp.MustCompile(`:\d+->`)
 
-// isLoginRefused reports an error that waiting does not mend. A missing permission
+// isLoginRefused reports an error that waiting does not fix. A missing permission
 // is not one, since a new role takes a moment to count.
 func isLoginRefused(err error) bool {
 	return status.Code(err) == codes.Unauthenticated || apierrors.IsUnauthorized(err)

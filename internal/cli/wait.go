@@ -17,9 +17,9 @@ import (
 )
 
 const (
-	// stragglerPatience is the time that a replica gets, past the timeout, to say who is late.
-	stragglerPatience = 20 * time.Second
-	retryPause        = 500 * time.Millisecond
+	// stragglerTimeout is the time that a replica gets, past the timeout, to say who is late.
+	stragglerTimeout = 20 * time.Second
+	retryPause       = 500 * time.Millisecond
 )
 
 type waitVerb struct {
@@ -83,7 +83,7 @@ func (v *waitVerb) ask(ctx context.Context, c call, service string) (result *pb.
 				deadline = time.Now().Add(v.timeout)
 			}
 			left := max(time.Until(deadline), time.Millisecond)
-			ctx, cancel := context.WithTimeout(ctx, left+stragglerPatience)
+			ctx, cancel := context.WithTimeout(ctx, left+stragglerTimeout)
 			defer cancel()
 			result, err = client.Wait(ctx, &pb.WaitRequest{Service: service, Timeout: durationpb.New(left)})
 			return err

@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"net/http/pprof"
 	"runtime"
+	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -14,9 +15,20 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 )
 
-// ServeHTTP serves until ctx ends, and closes the listener.
+// ServeHTTP serves until ctx ends, and closes the listener. It returns once every handler has.
 func ServeHTTP(ctx context.Context, listener net.Listener, handler http.Handler) error {
+	var connections sync.WaitGroup
+	defer connections.Wait()
 	server := &http.Server{Handler: handler, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 90 * time.Second}
+	server.ConnState = func(_ net.Conn, state http.ConnState) {
+		switch state {
+		case http.StateNew:
+			connections.Add(1)
+		case http.StateClosed, http.StateHijacked:
+			connections.Done()
+		}
+	}
+	defer server.Close()
 	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
 	if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
 		return err

@@ -1,4 +1,4 @@
-// Package trust is how a client and a replica come to believe each other: the
+// Package trust is how a client and a replica authenticate each other: the
 // names that both sides must agree on, and a client's credentials. It makes no
 // calls of its own.
 package trust
@@ -57,7 +57,7 @@ func DialOptions(bundle []byte, token func() (string, error)) ([]grpc.DialOption
 	return []grpc.DialOption{grpc.WithTransportCredentials(credentials.NewTLS(config)), grpc.WithPerRPCCredentials(bearer(token))}, nil
 }
 
-// InsecureDialOptions returns the lack of them.
+// InsecureDialOptions returns the options for a connection with no TLS and no token.
 func InsecureDialOptions() []grpc.DialOption {
 	return []grpc.DialOption{grpc.WithTransportCredentials(insecure.NewCredentials())}
 }

@@ -23,9 +23,10 @@ import (
 	"github.com/switchyard-proxy/switchyard/internal/trust"
 )
 
-// A CA gets a successor when half of its life is left, and hands over to it
-// when a quarter is. That gives the new bundle a quarter of a lifetime to reach
-// every client. Each replica signs its own certificate, with no help.
+// The replicas share their CAs through a Secret, and each signs its own serving
+// certificate. When half of a CA's life is left, a replica adds a successor. When a
+// quarter is left, the replicas start to sign with the successor. That gives the new
+// bundle a quarter of a lifetime to reach every client.
 
 // maxServingLifetime is that of a serving certificate, unless CAs are short-lived too.
 const maxServingLifetime = 7 * 24 * time.Hour

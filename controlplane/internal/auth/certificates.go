@@ -1,5 +1,5 @@
 // Package auth proves to clients that they have reached a replica, and finds
-// out who they are and what they may do. It knows nothing of views.
+// out who they are and what they may do. It knows nothing of views or streams.
 package auth
 
 import (
@@ -95,7 +95,7 @@ func (c *Certificates) Bundle() []byte {
 }
 
 // Run renews until ctx ends. A failure leaves the current certificate in use.
-func (c *Certificates) Run(ctx context.Context) error {
+func (c *Certificates) Run(ctx context.Context) {
 	renew, period := c.renewOwn, min(time.Minute, c.CALifetime/40)
 	if c.CertFile != "" {
 		renew, period = c.renewFromFiles, time.Second
@@ -112,7 +112,7 @@ func (c *Certificates) Run(ctx context.Context) error {
 			c.Log.Error("Cannot renew certificates; the current ones stay in use", zap.Error(err))
 		}
 		if !pause.For(ctx, next) {
-			return nil
+			return
 		}
 	}
 }
@@ -134,7 +134,7 @@ func lifetime(certificate *x509.Certificate) time.Duration {
 	return certificate.NotAfter.Sub(certificate.NotBefore)
 }
 
-// setBundle notes what clients trust.
+// setBundle takes a bundle as the one that clients trust, unless it holds no certificate.
 func (c *Certificates) setBundle(bundle []byte) error {
 	var last *x509.Certificate
 	for _, ca := range parseCertificates(bundle) {

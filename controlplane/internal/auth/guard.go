@@ -23,7 +23,7 @@ import (
 // Permission is a resource that RBAC rules can grant "get" on, in Group.
 type Permission string
 
-// The permissions. No objects stand behind them.
+// The permissions are only names for RBAC. The API has no such objects.
 const (
 	// Inspect allows the Inspect service and the dashboard's data.
 	Inspect Permission = "fleet"
@@ -65,10 +65,11 @@ type Guard struct {
 	verdicts     *verdicts
 }
 
-// NewGuard returns a guard that takes one service account for agents.
-func NewGuard(client kubernetes.Interface, agentAccount state.Name) *Guard {
+// NewGuard returns a guard that takes one service account for agents. It starts
+// each review with spawn, because a review may outlive its caller.
+func NewGuard(client kubernetes.Interface, agentAccount state.Name, spawn func(func(context.Context))) *Guard {
 	namespace, name := agentAccount.Split()
-	return &Guard{client: client, agentAccount: "system:serviceaccount:" + namespace + ":" + name, verdicts: newVerdicts()}
+	return &Guard{client: client, agentAccount: "system:serviceaccount:" + namespace + ":" + name, verdicts: newVerdicts(spawn)}
 }
 
 // Agent returns the node that an agent's token is bound to, or "" if it may be any.

@@ -2,10 +2,12 @@ package auth
 
 import (
 	"bufio"
+	"context"
 	"crypto/tls"
 	"net"
 	"net/http"
 	"net/netip"
+	"sync"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -41,37 +43,42 @@ func (g *Guard) Protect(permission Permission, handler http.Handler) http.Handle
 // EitherListener accepts both TLS and plain connections. Probes and scrapers
 // then need no CA, and tokens need never travel in the clear.
 func EitherListener(inner net.Listener, config *tls.Config) net.Listener {
-	l := &eitherListener{Listener: inner, sorted: make(chan net.Conn), ended: make(chan struct{})}
-	go func() {
-		defer close(l.ended)
-		for {
+	open, end := context.WithCancelCause(context.Background())
+	l := &eitherListener{Listener: inner, sorted: make(chan net.Conn), open: open}
+	l.running.Go(func() {
+		for open.Err() == nil {
 			conn, err := inner.Accept()
 			if temporary, ok := err.(interface{ Temporary() bool }); ok && temporary.Temporary() {
 				time.Sleep(100 * time.Millisecond)
-				continue
+			} else if err != nil {
+				end(err)
+			} else {
+				l.running.Go(func() { l.sort(conn, config) })
 			}
-			if l.err = err; err != nil {
-				return
-			}
-			go l.sort(conn, config)
 		}
-	}()
+	})
 	return l
 }
 
 type eitherListener struct {
 	net.Listener
-	sorted chan net.Conn
-	ended  chan struct{}
-	err    error
+	sorted  chan net.Conn
+	open    context.Context // ends with the inner listener's error
+	running sync.WaitGroup
+}
+
+// Close also closes the connections that have sent nothing yet.
+func (l *eitherListener) Close() error {
+	defer l.running.Wait()
+	return l.Listener.Close()
 }
 
 func (l *eitherListener) Accept() (net.Conn, error) {
 	select {
 	case conn := <-l.sorted:
 		return conn, nil
-	case <-l.ended:
-		return nil, l.err
+	case <-l.open.Done():
+		return nil, context.Cause(l.open)
 	}
 }
 
@@ -79,8 +86,9 @@ func (l *eitherListener) sort(conn net.Conn, config *tls.Config) {
 	const handshakeRecord = 0x16 // no HTTP method starts with it
 	reader := bufio.NewReaderSize(conn, 16)
 	_ = conn.SetReadDeadline(time.Now().Add(10 * time.Second))
+	keep := context.AfterFunc(l.open, func() { _ = conn.Close() })
 	first, err := reader.Peek(1)
-	if err != nil || conn.SetReadDeadline(time.Time{}) != nil {
+	if !keep() || err != nil || conn.SetReadDeadline(time.Time{}) != nil {
 		_ = conn.Close()
 		return
 	}
@@ -89,7 +97,7 @@ func (l *eitherListener) sort(conn net.Conn, config *tls.Config) {
 	}
 	select {
 	case l.sorted <- conn:
-	case <-l.ended:
+	case <-l.open.Done():
 		_ = conn.Close()
 	}
 }

@@ -20,7 +20,7 @@ const (
 	// A verdict stands for this long before the API server is asked again.
 	allowedFor = time.Minute
 	refusedFor = 2 * time.Second
-	// outageGrace is how long an old yes stands, within the token's own life, while the API server cannot be asked.
+	// outageGrace is how long an old approval stands, within the token's own life, while the API server cannot be asked.
 	outageGrace = time.Hour
 
 	maxVerdicts   = 1 << 16
@@ -38,7 +38,7 @@ const (
 // verdict is the API server's answer about one token and permission.
 type verdict struct {
 	node    string
-	refusal error // nil for yes
+	refusal error // nil if the caller is allowed
 	given   time.Time
 	expires time.Time // when the token does; zero if it does not say
 }
@@ -59,13 +59,14 @@ type verdicts struct {
 	known     *lru.Cache // of verdict
 	offenders *lru.Cache // of *rate.Limiter, by address
 	asking    singleflight.Group
+	spawn     func(func(context.Context))
 	pace      *rate.Limiter
 	turns     chan struct{}
 }
 
-func newVerdicts() *verdicts {
+func newVerdicts(spawn func(func(context.Context))) *verdicts {
 	return &verdicts{
-		known: lru.New(maxVerdicts), offenders: lru.New(maxVerdicts),
+		known: lru.New(maxVerdicts), offenders: lru.New(maxVerdicts), spawn: spawn,
 		pace: rate.NewLimiter(reviewsPerSecond, reviewsAtOnce), turns: make(chan struct{}, reviewsAtOnce),
 	}
 }
@@ -88,24 +89,28 @@ func (vs *verdicts) get(ctx context.Context, from netip.Addr, token string, perm
 	}
 
 	// The review outlives its caller, so that one who gives up and comes back finds the answer.
-	answered := vs.asking.DoChan(key, func() (any, error) {
-		v, err := vs.ask(context.WithoutCancel(ctx), token, ask)
-		if err == nil {
-			vs.known.Add(key, v)
-		}
-		if v.refusal != nil {
-			if !offended {
-				allowance = rate.NewLimiter(refusalsPerSecond, refusalBurst)
-				vs.offenders.Add(from, allowance)
+	answered := make(chan singleflight.Result, 1)
+	vs.spawn(func(ctx context.Context) {
+		answered <- <-vs.asking.DoChan(key, func() (any, error) {
+			v, err := vs.ask(ctx, token, ask)
+			if err == nil {
+				vs.known.Add(key, v)
 			}
-			allowance.Allow()
-		}
-		return v, err
+			if v.refusal != nil {
+				if !offended {
+					allowance = rate.NewLimiter(refusalsPerSecond, refusalBurst)
+					vs.offenders.Add(from, allowance)
+				}
+				allowance.Allow()
+			}
+			return v, err
+		})
 	})
 	stands := old.refusal == nil && old.younger(outageGrace)
-	var impatient <-chan time.Time
+	// A caller whose old approval still stands does not wait long for a slow API server.
+	var useOld <-chan time.Time
 	if stands {
-		impatient = time.After(time.Second)
+		useOld = time.After(time.Second)
 	}
 	select {
 	case answer := <-answered:
@@ -114,7 +119,7 @@ func (vs *verdicts) get(ctx context.Context, from netip.Addr, token string, perm
 		} else if !stands {
 			return refuse(codes.Unavailable, "the token cannot be checked now: %v", answer.Err)
 		}
-	case <-impatient:
+	case <-useOld:
 	case <-ctx.Done():
 		return verdict{refusal: status.FromContextError(ctx.Err()).Err()}
 	}

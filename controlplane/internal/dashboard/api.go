@@ -22,7 +22,7 @@ const largestPage = math.MaxInt32
 
 type api struct {
 	inspect pb.InspectServer
-	census  sharedCensus
+	status  statusCache
 }
 
 // API serves Inspect as JSON. It checks no credentials.

@@ -43,7 +43,7 @@ func (a *api) overview(r *http.Request, q query) (overview, error) {
 	if err != nil {
 		return overview{}, err
 	}
-	c, err := a.census.get(r.Context(), a.inspect)
+	c, err := a.status.get(r.Context(), a.inspect)
 	if err != nil {
 		return overview{}, err
 	}
@@ -72,24 +72,24 @@ func (s search) findsNode(node *pb.NodeStatus) bool {
 		slices.ContainsFunc(node.GetFaults(), func(f *pb.ServiceFault) bool { return s.findsIn(f.GetService(), f.GetCause()) })
 }
 
-var gravity = [...]int{
+var severity = [...]int{
 	pb.NodeState_NODE_STATE_FAILING: 4, pb.NodeState_NODE_STATE_STALE: 3, pb.NodeState_NODE_STATE_DISCONNECTED: 2, pb.NodeState_NODE_STATE_NO_AGENT: 1,
 }
 
-// worseFirst keeps the list still. It ignores calm lags, and tells others apart
+// worseFirst keeps the list still. It ignores normal lags, and tells others apart
 // only by powers of two, since replicas measure them at different moments.
 func worseFirst(a, b *pb.NodeStatus) int {
 	weight := func(node *pb.NodeStatus) int {
-		if state := int(node.GetState()); state < len(gravity) {
-			return gravity[state]
+		if state := int(node.GetState()); state < len(severity) {
+			return severity[state]
 		}
-		return len(gravity) // from a newer replica, and so not known to be harmless
+		return len(severity) // from a newer replica, and so not known to be harmless
 	}
 	lateness := func(node *pb.NodeStatus) int {
 		if node.GetState() != pb.NodeState_NODE_STATE_BEHIND {
 			return 0
 		}
-		return bits.Len64(uint64(node.GetLag().AsDuration() / calmLag))
+		return bits.Len64(uint64(node.GetLag().AsDuration() / normalLag))
 	}
 	return cmp.Or(cmp.Compare(weight(b), weight(a)), cmp.Compare(lateness(b), lateness(a)), cmp.Compare(b.GetFaultCount(), a.GetFaultCount()))
 }

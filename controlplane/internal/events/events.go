@@ -20,7 +20,7 @@ import (
 	eventsclient "k8s.io/client-go/kubernetes/typed/events/v1"
 	"k8s.io/client-go/util/workqueue"
 
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/source"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
 )
 
 const (
@@ -44,12 +44,12 @@ type Event struct {
 }
 
 // AboutService refers to a Service.
-func AboutService(service *source.Service) corev1.ObjectReference {
+func AboutService(service *objects.Service) corev1.ObjectReference {
 	namespace, name := service.Name.Split()
 	return corev1.ObjectReference{APIVersion: "v1", Kind: "Service", Namespace: namespace, Name: name, UID: service.UID}
 }
 
-// AboutNode refers to a Node. Its name stands for its UID, as the kubelet has it.
+// AboutNode refers to a Node. Like the kubelet, it gives the Node's name as its UID.
 func AboutNode(name string) corev1.ObjectReference {
 	return corev1.ObjectReference{APIVersion: "v1", Kind: "Node", Name: name, UID: types.UID(name)}
 }
@@ -98,7 +98,7 @@ func (r *Recorder) Record(e Event) {
 }
 
 // Run writes Events until ctx ends.
-func (r *Recorder) Run(ctx context.Context) error {
+func (r *Recorder) Run(ctx context.Context) {
 	context.AfterFunc(ctx, r.queue.ShutDown)
 	for limiter := rate.NewLimiter(perSecond, burst); limiter.Wait(ctx) == nil; {
 		name, closed := r.queue.Get()
@@ -108,7 +108,6 @@ func (r *Recorder) Run(ctx context.Context) error {
 		r.deliver(ctx, name)
 		r.queue.Done(name)
 	}
-	return nil
 }
 
 func (r *Recorder) deliver(ctx context.Context, name string) {

@@ -9,13 +9,13 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/source"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/view"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
-// These keep an explanation far below gRPC's limit.
+// These limits keep an explanation far below gRPC's limit.
 const (
 	maxFrontends = 200
 	maxEndpoints = 10000
@@ -23,18 +23,17 @@ const (
 
 // Case is one Service on one node.
 type Case struct {
-	Service *source.Service
-	Slices  []*source.Slice
+	Service *objects.Service
+	Slices  []*objects.Slice
 	// Node is nil if there is no such Node.
-	Node *source.Node
-	// View is the node's.
-	View *state.View
-	// Answer is the node's; its kernel reading has the error if it could not be asked.
+	Node *objects.Node
+	View *state.View // of that node
+	// Answer is the agent's. If the agent could not be asked, its Kernel holds the error.
 	Answer *pb.Answer
 	// Only, if set, picks the frontends to explain.
 	Only func(state.Frontend) bool
 	// All has every Service, among which to find the winner of a conflict.
-	All []*source.Service
+	All []*objects.Service
 }
 
 // Explain returns the explanation.
@@ -84,7 +83,7 @@ func (c Case) frontend(service *state.Service, port *state.Port, f state.Fronten
 	}
 	t := table{service: service, port: port, frontend: f, node: c.Answer.GetKernel(), held: c.Node != nil && slices.Contains(c.Node.AllAddrs, f.Addr)}
 	if !slices.Contains(port.Frontends, f) {
-		out.Withheld = c.whyWithheld(f)
+		out.Withheld = c.whyInConflict(f)
 	} else if t.node.GetMode() != "" && t.node.GetError() == "" {
 		// A reading that was cut short may lack settings that the paths depend on.
 		out.Paths = t.paths()
@@ -97,14 +96,14 @@ func (c Case) frontend(service *state.Service, port *state.Port, f state.Fronten
 		}
 		verdict := pb.EndpointExplanation_VERDICT_LOST_CONFLICT
 		if out.Withheld == "" {
-			verdict = judge(port, t.keepsToLocal(), target, endpoints[target])
+			verdict = verdictFor(port, t.keepsToLocal(), target, endpoints[target])
 		}
 		out.Endpoints = append(out.Endpoints, &pb.EndpointExplanation{Address: target.String(), Node: endpoints[target].Node, Verdict: verdict})
 	}
 	return out
 }
 
-func judge(port *state.Port, local bool, target netip.AddrPort, e *source.Endpoint) pb.EndpointExplanation_Verdict {
+func verdictFor(port *state.Port, local bool, target netip.AddrPort, e *objects.Endpoint) pb.EndpointExplanation_Verdict {
 	used := state.Contains(port.Cluster, target)
 	if local {
 		used = state.Contains(port.Local, target)
@@ -126,7 +125,7 @@ func judge(port *state.Port, local bool, target netip.AddrPort, e *source.Endpoi
 	return pb.EndpointExplanation_VERDICT_OTHER_ZONE
 }
 
-func (c Case) whyWithheld(f state.Frontend) string {
+func (c Case) whyInConflict(f state.Frontend) string {
 	for _, rival := range Claimants(c.All, c.View, func(other state.Frontend) bool { return other.Socket == f.Socket }) {
 		if rival.Owns {
 			return fmt.Sprintf("it belongs to Service %s", rival.Name)
@@ -138,12 +137,12 @@ func (c Case) whyWithheld(f state.Frontend) string {
 // Claimant is a Service that wants a frontend.
 type Claimant struct {
 	Name state.Name
-	// Owns says that it has got one.
+	// Owns says that the Service has won such a frontend.
 	Owns bool
 }
 
 // Claimants returns the Services that want a frontend that matches, owners first.
-func Claimants(all []*source.Service, v *state.View, matches func(state.Frontend) bool) (claimants []Claimant) {
+func Claimants(all []*objects.Service, v *state.View, matches func(state.Frontend) bool) (claimants []Claimant) {
 	for _, service := range all {
 		if !slices.ContainsFunc(slices.Collect(view.Frontends(service)), matches) {
 			continue

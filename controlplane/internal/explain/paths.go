@@ -20,7 +20,7 @@ const (
 )
 
 // table is what one node's back end does with one frontend. It restates the back
-// ends, which it may not import; test/fleet holds it against their packets.
+// ends, which it may not import; test/fleet compares it with their packets.
 type table struct {
 	service  *state.Service
 	port     *state.Port

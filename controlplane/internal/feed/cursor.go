@@ -119,7 +119,8 @@ func (c *Cursor) OldestAfter(revision uint64) (_ time.Time, exists bool) {
 	if revision == 0 {
 		return c.opened, true
 	}
-	// Handed is stored first, so loading it second can only err towards behind.
+	// The reader stores handed before position. Loading them in the other order
+	// means that a race can make a node look behind, but never in sync.
 	if position := c.position.Load(); revision >= c.handed.Load() {
 		revision = position
 	}

@@ -1,6 +1,12 @@
-// Package feed turns changes of the view into revisions that are encoded once
-// and shared by every stream, and into snapshots for streams that start or
-// fall behind. It deals in bytes, and never waits for a reader.
+// Package feed turns changes of the view into bytes that are encoded once and
+// shared by every stream. It knows nothing of connections, and never waits for a reader.
+//
+// One writer publishes revisions. A revision is immutable, and holds the encoded
+// changes of each layer that has readers. The newest revisions are kept in a log of
+// bounded size. Each stream has a Cursor, which reads the log without a lock and joins
+// the bytes of its node's three layers into one update. A cursor that is new, has
+// fallen off the log, or whose node has changed zone takes a Snapshot instead. A
+// snapshot sends only the buckets of Services that differ from the agent's.
 package feed
 
 import (

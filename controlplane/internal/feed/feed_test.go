@@ -9,7 +9,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/source"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/view"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
@@ -21,18 +21,18 @@ type replica struct {
 	view *view.View
 }
 
-func newReplica(logBytes int, first source.Batch) replica {
+func newReplica(logBytes int, first objects.Batch) replica {
 	r := replica{New(logBytes), view.New(view.Options{})}
 	r.publish(first)
 	return r
 }
 
-func (r replica) publish(batch source.Batch) {
+func (r replica) publish(batch objects.Batch) {
 	r.Publish(r.view.Apply(batch), batch.Versions, batch.Triggers)
 }
 
-// follower is an agent without a kernel or a network.
-type follower struct {
+// agent is an agent without a kernel or a network.
+type agent struct {
 	t       testing.TB
 	node    string
 	view    state.View
@@ -40,8 +40,8 @@ type follower struct {
 	resumes int
 }
 
-// connect resumes from whatever the follower holds, and returns the bytes sent.
-func (f *follower) connect(r replica) int {
+// connect resumes from whatever the agent holds, and returns the bytes sent.
+func (f *agent) connect(r replica) int {
 	if f.cursor != nil {
 		f.cursor.Close()
 	}
@@ -49,7 +49,7 @@ func (f *follower) connect(r replica) int {
 	return f.resume(new(f.view.Digests()))
 }
 
-func (f *follower) resume(held *state.Digests) int {
+func (f *agent) resume(held *state.Digests) int {
 	snapshot, holdings := f.cursor.Snapshot(), Holdings{Digests: held}
 	for _, level := range snapshot.ToCompare(held) {
 		holdings.Sums[level] = f.view[level].BucketSums()
@@ -57,8 +57,8 @@ func (f *follower) resume(held *state.Digests) int {
 	return f.apply(snapshot.Update(holdings))
 }
 
-// follow takes all that is waiting, and returns the bytes sent.
-func (f *follower) follow() (size int) {
+// catchUp takes all that is waiting, and returns the bytes sent.
+func (f *agent) catchUp() (size int) {
 	for {
 		select {
 		case <-f.cursor.Woken():
@@ -74,7 +74,7 @@ func (f *follower) follow() (size int) {
 	}
 }
 
-func (f *follower) apply(sent Update) (size int) {
+func (f *agent) apply(sent Update) (size int) {
 	f.t.Helper()
 	update := f.view.Begin()
 	for i, message := range sent.Messages {
@@ -96,8 +96,8 @@ func (f *follower) apply(sent Update) (size int) {
 	return size
 }
 
-// facts describes the follower's view as world.naive does.
-func (f *follower) facts() (facts []string) {
+// facts describes the agent's view as world.naive does.
+func (f *agent) facts() (facts []string) {
 	for name := range f.view[state.Cluster].All() {
 		for _, family := range state.Families {
 			service, err := f.view.Stack(name).Resolve(family)
@@ -114,7 +114,7 @@ func (f *follower) facts() (facts []string) {
 					facts = append(facts, fmt.Sprintf("%s:%s frontend %s %s/%s", name, p.Name, frontend.Kind, frontend.AddrPort(), frontend.Protocol))
 				}
 				local := map[bool]string{false: "local", true: "draining"}[p.LocalDraining]
-				for role, set := range map[string][]netip.AddrPort{"cluster": p.Cluster, local: p.Local, "lingering": p.StillServing} {
+				for role, set := range map[string][]netip.AddrPort{"cluster": p.Cluster, local: p.Local, "still serving": p.StillServing} {
 					for _, target := range set {
 						facts = append(facts, fmt.Sprintf("%s:%s %s %s", name, p.Name, role, target))
 					}
@@ -126,33 +126,33 @@ func (f *follower) facts() (facts []string) {
 	return facts
 }
 
-// Followers lag, fall off a short log, change zone and move between replicas
+// Agents lag, fall off a short log, change zone and move between replicas
 // that merge changes differently. Whenever one has caught up, it must have what
 // the naive twin works out, and the digests of a replica that has just started.
 func TestSnapshotPlusDeltasEqualsTheNaiveView(t *testing.T) {
 	resumes, facts := 0, 0
 	for seed := range uint64(30) {
 		w := newWorld(seed)
-		replicas := []replica{newReplica(DefaultLogBytes, source.Batch{}), newReplica(3000, source.Batch{})}
-		var followers []*follower
+		replicas := []replica{newReplica(DefaultLogBytes, objects.Batch{}), newReplica(3000, objects.Batch{})}
+		var agents []*agent
 		for _, node := range append([]string{"stranger"}, nodeNames...) {
-			followers = append(followers, &follower{t: t, node: node})
-			followers[len(followers)-1].connect(pick(w, replicas...))
+			agents = append(agents, &agent{t: t, node: node})
+			agents[len(agents)-1].connect(pick(w, replicas...))
 		}
 		for step := range 60 {
 			batch := w.change()
 			replicas[0].publish(batch)
-			replicas[1].publish(source.Batch{Slices: batch.Slices})
-			replicas[1].publish(source.Batch{Services: batch.Services, Nodes: batch.Nodes})
-			fresh := newReplica(0, w.records())
-			for _, f := range followers {
+			replicas[1].publish(objects.Batch{Slices: batch.Slices})
+			replicas[1].publish(objects.Batch{Services: batch.Services, Nodes: batch.Nodes})
+			fresh := newReplica(0, w.listing())
+			for _, f := range agents {
 				switch w.IntN(8) {
 				case 0, 1, 2, 3:
 					continue
 				case 4:
 					f.connect(pick(w, replicas...))
 				default:
-					f.follow()
+					f.catchUp()
 				}
 				want := w.naive(f.node)
 				if got := f.facts(); !slices.Equal(want, got) {
@@ -164,7 +164,7 @@ func TestSnapshotPlusDeltasEqualsTheNaiveView(t *testing.T) {
 				facts += len(want)
 			}
 		}
-		for _, f := range followers {
+		for _, f := range agents {
 			resumes += f.resumes
 		}
 	}
@@ -176,22 +176,22 @@ func TestSnapshotPlusDeltasEqualsTheNaiveView(t *testing.T) {
 func serviceName(i int) state.Name { return state.Name(fmt.Sprintf("default/service-%d", i)) }
 
 // sliceOf returns Service i's slice, with one endpoint unready unless that is -1.
-func sliceOf(i, endpoints, unready int) source.Batch {
-	slice := &source.Slice{Name: serviceName(i), Service: serviceName(i), Ports: []source.SlicePort{{Name: "http", Protocol: state.TCP, Port: 8080}}}
+func sliceOf(i, endpoints, unready int) objects.Batch {
+	slice := &objects.Slice{Name: serviceName(i), Service: serviceName(i), Ports: []objects.SlicePort{{Name: "http", Protocol: state.TCP, Port: 8080}}}
 	for e := range endpoints {
 		n := i*endpoints + e
-		slice.Endpoints = append(slice.Endpoints, source.Endpoint{
+		slice.Endpoints = append(slice.Endpoints, objects.Endpoint{
 			Addr: netip.AddrFrom4([4]byte{10, byte(n >> 16), byte(n >> 8), byte(n)}), Node: fmt.Sprint("node-", n%1000), Ready: e != unready,
 		})
 	}
-	return source.Batch{Slices: map[state.Name]*source.Slice{slice.Name: slice}}
+	return objects.Batch{Slices: map[state.Name]*objects.Slice{slice.Name: slice}}
 }
 
-func uniform(services, endpoints int) source.Batch {
-	batch := source.Batch{Services: map[state.Name]*source.Service{}, Slices: map[state.Name]*source.Slice{}}
+func uniform(services, endpoints int) objects.Batch {
+	batch := objects.Batch{Services: map[state.Name]*objects.Service{}, Slices: map[state.Name]*objects.Slice{}}
 	for i := range services {
 		batch.Slices[serviceName(i)] = sliceOf(i, endpoints, -1).Slices[serviceName(i)]
-		batch.Services[serviceName(i)] = &source.Service{Name: serviceName(i), Spec: state.Spec{
+		batch.Services[serviceName(i)] = &objects.Service{Name: serviceName(i), Spec: state.Spec{
 			Ports:    []state.PortSpec{{Name: "http", Protocol: state.TCP, Port: 80}},
 			Families: []state.Addresses{{ClusterIP: netip.AddrFrom4([4]byte{172, 16, byte(i >> 8), byte(i)})}},
 		}}
@@ -200,7 +200,7 @@ func uniform(services, endpoints int) source.Batch {
 }
 
 func TestAResumeCostsWhatDiffers(t *testing.T) {
-	r, f := newReplica(DefaultLogBytes, uniform(5000, 10)), &follower{t: t, node: "node-1"}
+	r, f := newReplica(DefaultLogBytes, uniform(5000, 10)), &agent{t: t, node: "node-1"}
 	whole := f.connect(r)
 	if equal := f.connect(r); equal > 100 {
 		t.Errorf("an equal view cost %d bytes", equal)
@@ -212,16 +212,16 @@ func TestAResumeCostsWhatDiffers(t *testing.T) {
 }
 
 func TestAChangeWakesOnlyThoseItConcerns(t *testing.T) {
-	r, concerned, other := newReplica(DefaultLogBytes, uniform(2, 2)), &follower{t: t, node: "n1"}, &follower{t: t, node: "n2"}
+	r, concerned, other := newReplica(DefaultLogBytes, uniform(2, 2)), &agent{t: t, node: "n1"}, &agent{t: t, node: "n2"}
 	concerned.connect(r)
 	other.connect(r)
 	applied := r.Stats().Revision
-	r.publish(source.Batch{Nodes: map[string]*source.Node{"n1": {Node: state.Node{Name: "n1"}}}})
+	r.publish(objects.Batch{Nodes: map[string]*objects.Node{"n1": {Node: state.Node{Name: "n1"}}}})
 	r.publish(sliceOf(0, 2, -1)) // as it was
-	if _, behind := other.cursor.OldestAfter(applied); behind || other.follow() != 0 {
+	if _, behind := other.cursor.OldestAfter(applied); behind || other.catchUp() != 0 {
 		t.Error("another node's change reached this one")
 	}
-	if _, behind := concerned.cursor.OldestAfter(applied); !behind || concerned.follow() == 0 {
+	if _, behind := concerned.cursor.OldestAfter(applied); !behind || concerned.catchUp() == 0 {
 		t.Error("the node's own change did not reach it")
 	}
 	if _, behind := concerned.cursor.OldestAfter(applied); !behind {
@@ -234,20 +234,20 @@ func TestAChangeWakesOnlyThoseItConcerns(t *testing.T) {
 
 func TestTheLogStaysWithinItsBound(t *testing.T) {
 	const bound = 20 << 10
-	r, frozen := newReplica(bound, uniform(10, 10)), &follower{t: t, node: "node-1"}
+	r, frozen := newReplica(bound, uniform(10, 10)), &agent{t: t, node: "node-1"}
 	frozen.connect(r)
 	for i := range 1000 {
 		if r.publish(sliceOf(i%10, 10, i%7)); r.Stats().LogBytes > bound {
 			t.Fatalf("the log has %d bytes", r.Stats().LogBytes)
 		}
 	}
-	frozen.follow()
+	frozen.catchUp()
 	if want, _, _ := r.View(frozen.node); frozen.resumes != 1 || frozen.view.Digests() != want.Digests() {
 		t.Errorf("after %d resumes the digests are %s, want %s", frozen.resumes, frozen.view.Digests(), want.Digests())
 	}
 }
 
-// BenchmarkOneChange measures a slice's change from its record to the bytes
+// BenchmarkOneChange measures a slice's change from the store to the bytes
 // that a stream sends, which must not depend on the number of Services.
 func BenchmarkOneChange(b *testing.B) {
 	for _, size := range []struct{ services, endpoints int }{{1000, 10}, {10000, 10}, {1, 5000}} {
@@ -255,7 +255,7 @@ func BenchmarkOneChange(b *testing.B) {
 			r := newReplica(DefaultLogBytes, uniform(size.services, size.endpoints))
 			cursor := r.Open("node-1")
 			cursor.Snapshot()
-			var changes []source.Batch
+			var changes []objects.Batch
 			for i := range min(size.services, 500) * 2 {
 				changes = append(changes, sliceOf(i/2*size.services/min(size.services, 500), size.endpoints, -(i%2)))
 			}

@@ -45,7 +45,7 @@ func (s *Snapshot) Update(held Holdings) Update {
 	return Update{pack(append(fragments, s.head.commit)), s.head.number, s.head.versions}
 }
 
-// replace returns the buckets whose sums differ; without sums, the whole layer.
+// replace returns the buckets whose sums differ; without sums it returns the whole layer.
 func (s *Snapshot) replace(level state.Level, sums []uint64) []fragment {
 	drop := &pb.Patch{Layer: level.Proto(), Clear: level == state.Own || len(sums) != state.BucketCount}
 	if level == state.Own {

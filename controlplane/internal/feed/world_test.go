@@ -15,7 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/utils/ptr"
 
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/source"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
@@ -51,9 +51,9 @@ func (w *world) meta(name state.Name) metav1.ObjectMeta {
 	return metav1.ObjectMeta{Namespace: namespace, Name: short, CreationTimestamp: metav1.NewTime(time.Unix(int64(w.IntN(2)), 0))}
 }
 
-// change edits a few objects, and returns their records.
-func (w *world) change() source.Batch {
-	batch := source.Batch{Services: map[state.Name]*source.Service{}, Slices: map[state.Name]*source.Slice{}, Nodes: map[string]*source.Node{}}
+// change edits a few objects, and returns them converted.
+func (w *world) change() objects.Batch {
+	batch := objects.Batch{Services: map[state.Name]*objects.Service{}, Slices: map[state.Name]*objects.Slice{}, Nodes: map[string]*objects.Node{}}
 	for range 1 + w.IntN(3) {
 		switch kind, remove := w.IntN(6), w.IntN(6) == 0; {
 		case kind == 0:
@@ -61,14 +61,14 @@ func (w *world) change() source.Batch {
 			if w.nodes[name], batch.Nodes[name] = w.node(name), nil; remove {
 				delete(w.nodes, name)
 			} else {
-				batch.Nodes[name] = source.NewNode(w.nodes[name], labels.Everything())
+				batch.Nodes[name] = objects.NewNode(w.nodes[name], labels.Everything())
 			}
 		case kind <= 2:
 			name := pick(w, serviceNames...)
 			if w.services[name], batch.Services[name] = w.service(name), nil; remove {
 				delete(w.services, name)
 			} else {
-				batch.Services[name] = source.NewService(w.services[name])
+				batch.Services[name] = objects.NewService(w.services[name])
 			}
 		default:
 			owner := pick(w, serviceNames...)
@@ -77,7 +77,7 @@ func (w *world) change() source.Batch {
 			if w.slices[name], batch.Slices[name] = w.slice(name, owner), nil; remove {
 				delete(w.slices, name)
 			} else {
-				batch.Slices[name] = source.NewSlice(w.slices[name])
+				batch.Slices[name] = objects.NewSlice(w.slices[name])
 			}
 		}
 	}
@@ -136,17 +136,17 @@ func (w *world) slice(name, owner state.Name) *discoveryv1.EndpointSlice {
 	return s
 }
 
-// records returns the records of all objects, as a new replica would list them.
-func (w *world) records() source.Batch {
-	batch := source.Batch{Services: map[state.Name]*source.Service{}, Slices: map[state.Name]*source.Slice{}, Nodes: map[string]*source.Node{}}
+// listing returns all objects, as a new replica would list them.
+func (w *world) listing() objects.Batch {
+	batch := objects.Batch{Services: map[state.Name]*objects.Service{}, Slices: map[state.Name]*objects.Slice{}, Nodes: map[string]*objects.Node{}}
 	for name, o := range w.services {
-		batch.Services[name] = source.NewService(o)
+		batch.Services[name] = objects.NewService(o)
 	}
 	for name, o := range w.slices {
-		batch.Slices[name] = source.NewSlice(o)
+		batch.Slices[name] = objects.NewSlice(o)
 	}
 	for name, o := range w.nodes {
-		batch.Nodes[name] = source.NewNode(o, labels.Everything())
+		batch.Nodes[name] = objects.NewNode(o, labels.Everything())
 	}
 	return batch
 }
@@ -276,10 +276,10 @@ func (w *world) naiveEndpoints(node string, c wanted) (facts []string) {
 	}
 	here := func(c copyOf) bool { return ptr.Deref(c.NodeName, "") == node }
 	cluster := firstOf(forNode, forZone, ready, draining)
-	lingering := where(all, func(c copyOf) bool {
+	stillServing := where(all, func(c copyOf) bool {
 		return protocol == corev1.ProtocolUDP && (c.ready || c.serving) && !slices.ContainsFunc(cluster, func(used copyOf) bool { return used.target == c.target })
 	})
-	for role, set := range map[string][]copyOf{"cluster": cluster, "local": where(ready, here), "lingering": lingering} {
+	for role, set := range map[string][]copyOf{"cluster": cluster, "local": where(ready, here), "still serving": stillServing} {
 		if role == "local" && len(set) == 0 {
 			role, set = "draining", where(draining, here)
 		}

@@ -12,9 +12,9 @@ import (
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
-// silence is how long without a report makes a node stale. Agents report at
-// least every ten seconds.
-const silence = 15 * time.Second
+// reportTimeout is how long without a report puts a node in the state STALE.
+// Agents report at least every ten seconds.
+const reportTimeout = 15 * time.Second
 
 // Stream is what the fleet needs of an agent's connection.
 type Stream interface {
@@ -47,7 +47,7 @@ func (a *Agent) Report(report *pb.Report) (previous *pb.Report) {
 	defer a.mu.Unlock()
 	previous, a.report, a.heard = a.report, report, now
 	if applied := previous.GetAppliedRevision(); a.stream != nil && applied > 0 && report.GetAppliedRevision() > applied {
-		// Reports are merged, so only the newest revision in one has a known time of arrival.
+		// A report may cover many revisions, and tells only when the newest reached the kernel.
 		if published, exists := a.stream.OldestAfter(report.GetAppliedRevision() - 1); exists {
 			a.fleet.propagation.observe(now, max(now.Sub(published)-report.GetLastSyncAge().AsDuration(), 0))
 		}
@@ -73,7 +73,7 @@ func (a *Agent) describe(status *pb.NodeStatus, now time.Time, replicaStale bool
 	status.SentBytes = a.stream.SentBytes()
 
 	since, behind := a.stream.OldestAfter(r.GetAppliedRevision())
-	// The agent may also owe its kernel a change from another stream, or a repair.
+	// The agent may also have a change from an earlier stream, or a repair, still to write.
 	if age := r.GetUnappliedAge(); age != nil {
 		if own := a.heard.Add(-age.AsDuration()); !behind || own.Before(since) {
 			since, behind = own, true
@@ -82,7 +82,7 @@ func (a *Agent) describe(status *pb.NodeStatus, now time.Time, replicaStale bool
 	if behind {
 		status.Lag = durationpb.New(now.Sub(since))
 	}
-	silent := now.Sub(a.heard) > silence
+	silent := now.Sub(a.heard) > reportTimeout
 	status.Healthy = r.GetHealthy() && !silent
 	switch {
 	case silent || replicaStale:

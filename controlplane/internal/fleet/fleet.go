@@ -1,10 +1,11 @@
 // Package fleet knows which nodes there are and what their agents report, here
-// and on the other replicas. It judges from that who is in sync, trusting no
-// node's clock, and evens out the replicas' loads.
+// and on the other replicas. It works out who is in sync, trusting no node's
+// clock, and evens out the replicas' loads. It never touches a node's view.
 package fleet
 
 import (
 	"cmp"
+	"context"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -13,7 +14,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/source"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
@@ -32,9 +33,9 @@ type Fleet struct {
 	nodes map[string]*node
 }
 
-// node exists while there is a Node or a stream under its name.
+// node exists while a Node or a stream has its name.
 type node struct {
-	record *source.Node
+	object *objects.Node
 	agents []*Agent // the newest last
 	gone   *Agent   // the last to leave
 }
@@ -48,25 +49,29 @@ func New(replica string, stale func() bool, metrics prometheus.Registerer) *Flee
 	return f
 }
 
+// Spawn runs a task that may outlive its caller. The task's context ends when
+// the replica stops, and the replica waits for the task.
+type Spawn = func(task func(context.Context))
+
 // Streams returns the number of connected agents.
 func (f *Fleet) Streams() int { return int(f.streams.Load()) }
 
 // PutNodes takes in changed Nodes; a nil one is gone.
-func (f *Fleet) PutNodes(changed map[string]*source.Node) {
-	// Most batches have none, and must not wait for someone who is listing the fleet.
+func (f *Fleet) PutNodes(changed map[string]*objects.Node) {
+	// Most batches have no Nodes, and must not wait for someone who is listing the fleet.
 	if len(changed) == 0 {
 		return
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	for name, record := range changed {
-		f.edit(name, func(n *node) { n.record = record })
+	for name, object := range changed {
+		f.edit(name, func(n *node) { n.object = object })
 	}
 }
 
 func (f *Fleet) edit(name string, change func(*node)) {
 	n := cmp.Or(f.nodes[name], &node{})
-	if change(n); n.record == nil && len(n.agents) == 0 {
+	if change(n); n.object == nil && len(n.agents) == 0 {
 		delete(f.nodes, name)
 	} else {
 		f.nodes[name] = n
@@ -118,7 +123,7 @@ func (f *Fleet) Absent() (names []string) {
 	f.mu.RLock()
 	defer f.mu.RUnlock()
 	for name, n := range f.nodes {
-		if len(n.agents) == 0 && n.record.WantsAgent {
+		if len(n.agents) == 0 && n.object.WantsAgent {
 			names = append(names, name)
 		}
 	}
@@ -133,13 +138,13 @@ func (f *Fleet) Statuses() []*pb.NodeStatus {
 	statuses := make([]*pb.NodeStatus, 0, len(f.nodes))
 	for name, n := range f.nodes {
 		status := &pb.NodeStatus{Name: name, State: pb.NodeState_NODE_STATE_NO_AGENT}
-		if n.record != nil {
-			status.Zone = n.record.Zone
+		if n.object != nil {
+			status.Zone = n.object.Zone
 		}
 		switch {
 		case len(n.agents) > 0:
 			n.agents[len(n.agents)-1].describe(status, now, stale)
-		case !n.record.WantsAgent:
+		case !n.object.WantsAgent:
 			continue
 		case n.gone != nil:
 			n.gone.describe(status, now, stale)

@@ -24,11 +24,11 @@ func (p *Peers) Describe(descriptions chan<- *prometheus.Desc) {
 
 // Collect implements prometheus.Collector.
 func (p *Peers) Collect(metrics chan<- prometheus.Metric) {
-	census, counts := p.Census(), map[string]float64{}
-	for _, node := range census.Nodes {
+	all, counts := p.Status(), map[string]float64{}
+	for _, node := range all.Nodes {
 		counts[node.GetState().String()]++
 	}
-	for _, replica := range census.Replicas {
+	for _, replica := range all.Replicas {
 		counts[replica.GetState().String()]++
 	}
 	for metric, states := range map[*prometheus.Desc]map[int32]string{nodesMetric: pb.NodeState_name, replicasMetric: pb.ReplicaState_name} {
@@ -38,5 +38,5 @@ func (p *Peers) Collect(metrics chan<- prometheus.Metric) {
 			}
 		}
 	}
-	metrics <- prometheus.MustNewConstMetric(maxLagMetric, prometheus.GaugeValue, census.Summary.GetMaxLag().AsDuration().Seconds())
+	metrics <- prometheus.MustNewConstMetric(maxLagMetric, prometheus.GaugeValue, all.Summary.GetMaxLag().AsDuration().Seconds())
 }

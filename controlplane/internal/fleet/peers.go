@@ -19,8 +19,8 @@ import (
 
 const (
 	peerTimeout = 3 * time.Second
-	// secondChance is how long a caller waits for a replica that failed last time.
-	secondChance = 250 * time.Millisecond
+	// failingPeerTimeout is how long a caller waits for a replica that failed last time.
+	failingPeerTimeout = 250 * time.Millisecond
 )
 
 // Peers is the other replicas, and what they last said of their nodes.
@@ -30,6 +30,7 @@ type Peers struct {
 	fleet       *Fleet
 	self        func() *pb.ReplicaStatus
 	dialOptions func() ([]grpc.DialOption, error)
+	spawn       Spawn
 
 	mu    sync.Mutex
 	peers map[string]*peer // by address
@@ -41,20 +42,20 @@ type Peers struct {
 type peer struct {
 	asking chan struct{} // closed when the call under way ends; nil if there is none
 	err    error         // of the last call
-	last   testimony     // of the last call that succeeded
+	last   peerReport    // of the last call that succeeded
 }
 
-// testimony is one replica's account of itself. It is immutable.
-type testimony struct {
+// peerReport is what one replica said of itself and its nodes. It is immutable.
+type peerReport struct {
 	instance string
 	replica  *pb.ReplicaStatus
 	nodes    []*pb.NodeStatus
-	given    time.Time
+	asked    time.Time
 }
 
-// NewPeers returns no peers. self gives what only the server knows of this replica.
-func NewPeers(fleet *Fleet, self func() *pb.ReplicaStatus, dialOptions func() ([]grpc.DialOption, error)) *Peers {
-	return &Peers{Instance: rand.Text(), fleet: fleet, self: self, dialOptions: dialOptions, peers: map[string]*peer{}}
+// NewPeers returns no peers. The function self returns this replica's own state.
+func NewPeers(fleet *Fleet, self func() *pb.ReplicaStatus, dialOptions func() ([]grpc.DialOption, error), spawn Spawn) *Peers {
+	return &Peers{Instance: rand.Text(), fleet: fleet, self: self, dialOptions: dialOptions, spawn: spawn, peers: map[string]*peer{}}
 }
 
 // Self returns this replica's status.
@@ -96,7 +97,7 @@ func (p *Peers) Others() (addresses []string) {
 }
 
 // Call runs f with a client of the replica at an address. Each call has its own
-// connection, so none has a back-off to sit out or an old CA to distrust.
+// connection, so it never waits out a back-off and always uses the current CA.
 func (p *Peers) Call(address string, f func(pb.PeerClient) error) error {
 	options, err := p.dialOptions()
 	if err != nil {
@@ -112,7 +113,7 @@ func (p *Peers) Call(address string, f func(pb.PeerClient) error) error {
 
 // Refresh asks each other replica about its nodes. Callers share calls that are under way.
 func (p *Peers) Refresh(ctx context.Context) {
-	var healthy, doubtful []chan struct{}
+	var healthy, failing []chan struct{}
 	p.mu.Lock()
 	for address, peer := range p.peers {
 		if peer.last.instance == p.Instance {
@@ -120,19 +121,19 @@ func (p *Peers) Refresh(ctx context.Context) {
 		}
 		if peer.asking == nil {
 			peer.asking = make(chan struct{})
-			go p.ask(context.WithoutCancel(ctx), address, peer)
+			p.spawn(func(ctx context.Context) { p.ask(ctx, address, peer) })
 		}
 		if peer.err == nil {
 			healthy = append(healthy, peer.asking)
 		} else {
-			doubtful = append(doubtful, peer.asking)
+			failing = append(failing, peer.asking)
 		}
 	}
 	p.mu.Unlock()
-	briefly, cancel := context.WithTimeout(ctx, secondChance)
+	briefly, cancel := context.WithTimeout(ctx, failingPeerTimeout)
 	defer cancel()
 	await(ctx, healthy)
-	await(briefly, doubtful)
+	await(briefly, failing)
 }
 
 func await(ctx context.Context, calls []chan struct{}) {
@@ -147,17 +148,17 @@ func await(ctx context.Context, calls []chan struct{}) {
 func (p *Peers) ask(ctx context.Context, address string, peer *peer) {
 	ctx, cancel := context.WithTimeout(ctx, peerTimeout)
 	defer cancel()
-	t := testimony{given: time.Now()}
+	report := peerReport{asked: time.Now()}
 	err := p.Call(address, func(client pb.PeerClient) error {
 		stream, err := client.ListOwn(ctx, &pb.ListOwnRequest{Caller: p.Instance})
 		for err == nil {
 			var part *pb.ListOwnResponse
 			if part, err = stream.Recv(); part.GetReplica() != nil {
-				t.instance, t.replica = part.GetInstance(), part.GetReplica()
+				report.instance, report.replica = part.GetInstance(), part.GetReplica()
 			}
-			t.nodes = append(t.nodes, part.GetNodes()...)
+			report.nodes = append(report.nodes, part.GetNodes()...)
 		}
-		if errors.Is(err, io.EOF) && t.replica != nil {
+		if errors.Is(err, io.EOF) && report.replica != nil {
 			return nil
 		}
 		return errors.New(status.Convert(err).Message())
@@ -165,7 +166,7 @@ func (p *Peers) ask(ctx context.Context, address string, peer *peer) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if peer.err = err; err == nil {
-		peer.last = t
+		peer.last = report
 	}
 	close(peer.asking)
 	peer.asking = nil

@@ -17,7 +17,8 @@ import (
 	discoveryclient "k8s.io/client-go/kubernetes/typed/discovery/v1"
 	"k8s.io/client-go/util/retry"
 
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/source"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/store"
 	"github.com/switchyard-proxy/switchyard/internal/pause"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
@@ -47,7 +48,7 @@ const (
 type Bootstrap struct {
 	self    Self
 	service state.Name
-	store   *source.Store
+	store   *store.Store
 	client  discoveryclient.EndpointSliceInterface
 	log     *zap.Logger
 
@@ -59,7 +60,7 @@ type Bootstrap struct {
 }
 
 // NewBootstrap returns a Bootstrap that does nothing until Run.
-func NewBootstrap(self Self, service state.Name, store *source.Store, client discoveryclient.EndpointSlicesGetter, log *zap.Logger) *Bootstrap {
+func NewBootstrap(self Self, service state.Name, store *store.Store, client discoveryclient.EndpointSlicesGetter, log *zap.Logger) *Bootstrap {
 	namespace, _ := service.Split()
 	return &Bootstrap{self: self, service: service, store: store, client: client.EndpointSlices(namespace), log: log, lastListed: time.Now()}
 }
@@ -94,7 +95,7 @@ func (e entry) sameReplica(other entry) bool {
 	return e.socket.Addr() == other.socket.Addr() || (e.node != "" && e.node == other.node)
 }
 
-func entriesOf(slice *source.Slice) (entries []entry) {
+func entriesOf(slice *objects.Slice) (entries []entry) {
 	var port uint16
 	for _, p := range slice.Ports {
 		if p.Name == grpcPortName {
@@ -114,7 +115,7 @@ func (b *Bootstrap) sliceName(family state.Family) state.Name {
 func (b *Bootstrap) reconcile(ctx context.Context) error {
 	var listed []entry // by the controller
 	bootstrap := map[state.Family][]entry{}
-	_, all := b.store.Records(b.service)
+	_, all := b.store.ServiceAndSlices(b.service)
 	for _, slice := range all {
 		if slice.Name == b.sliceName(slice.Family) {
 			bootstrap[slice.Family] = entriesOf(slice)

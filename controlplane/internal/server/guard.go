@@ -16,11 +16,11 @@ func (s *Server) allow(ctx context.Context, method string) error {
 	case strings.HasPrefix(method, "/grpc.health.") || strings.HasPrefix(method, "/grpc.reflection."):
 		return nil
 	case method == pb.Feed_Watch_FullMethodName:
-		return nil // it needs the caller's node, and asks for itself
+		return nil // Watch checks the token itself, because it needs the node in it
 	case strings.HasPrefix(method, "/"+pb.Inspect_ServiceDesc.ServiceName+"/"):
-		return s.Guard.Allow(ctx, auth.GRPCCaller(ctx), auth.Inspect)
+		return s.guard.Allow(ctx, auth.GRPCCaller(ctx), auth.Inspect)
 	}
-	return s.Guard.Allow(ctx, auth.GRPCCaller(ctx), auth.Peer)
+	return s.guard.Allow(ctx, auth.GRPCCaller(ctx), auth.Peer)
 }
 
 func (s *Server) guardUnary(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {

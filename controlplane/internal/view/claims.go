@@ -8,18 +8,18 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/source"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
 // apiServers is the Service whose endpoints are the API servers.
 const apiServers state.Name = "default/kubernetes"
 
-// claims knows who wants each frontend, and which addresses are not to be had.
+// claims knows who wants each frontend, and which addresses are reserved.
 type claims struct {
 	options Options
-	// affect is told of each Service whose header may have changed.
-	affect func(state.Name)
+	// markDirty is called for each Service whose spec may have changed.
+	markDirty func(state.Name)
 
 	bySocket map[state.Socket][]claim // the winner first
 	// byAddr has the Services that use an address as an external or load-balancer IP.
@@ -30,7 +30,7 @@ type claims struct {
 }
 
 type claim struct {
-	service *source.Service
+	service *objects.Service
 	kind    state.FrontendKind
 }
 
@@ -42,9 +42,9 @@ func compareClaims(a, b claim) int {
 		cmp.Compare(a.service.Created, b.service.Created), cmp.Compare(aNamespace, bNamespace), cmp.Compare(aName, bName))
 }
 
-func newClaims(options Options, affect func(state.Name)) claims {
+func newClaims(options Options, markDirty func(state.Name)) claims {
 	return claims{
-		options: options, affect: affect,
+		options: options, markDirty: markDirty,
 		bySocket: map[state.Socket][]claim{},
 		byAddr:   map[netip.Addr]map[state.Name]bool{},
 		hosts:    map[netip.Addr]int{},
@@ -52,7 +52,7 @@ func newClaims(options Options, affect func(state.Name)) claims {
 }
 
 // Frontends yields all that a Service, which may be nil, lays claim to.
-func Frontends(service *source.Service) iter.Seq[state.Frontend] {
+func Frontends(service *objects.Service) iter.Seq[state.Frontend] {
 	return func(yield func(state.Frontend) bool) {
 		if service == nil {
 			return
@@ -75,13 +75,13 @@ func chosenFreely(kind state.FrontendKind) bool {
 }
 
 // replace withdraws one version's claims and makes another's. Either may be nil.
-func (c *claims) replace(old, next *source.Service) {
+func (c *claims) replace(old, next *objects.Service) {
 	for f := range Frontends(old) {
 		rivals := slices.DeleteFunc(c.bySocket[f.Socket], func(rival claim) bool { return rival.service == old })
 		if c.bySocket[f.Socket] = rivals; len(rivals) == 0 {
 			delete(c.bySocket, f.Socket)
 		} else {
-			c.affect(rivals[0].service.Name)
+			c.markDirty(rivals[0].service.Name)
 		}
 		if delete(c.byAddr[f.Addr], old.Name); len(c.byAddr[f.Addr]) == 0 {
 			delete(c.byAddr, f.Addr)
@@ -90,7 +90,7 @@ func (c *claims) replace(old, next *source.Service) {
 	for f := range Frontends(next) {
 		rivals, own := c.bySocket[f.Socket], claim{next, f.Kind}
 		if len(rivals) > 0 {
-			c.affect(rivals[0].service.Name)
+			c.markDirty(rivals[0].service.Name)
 		}
 		i, _ := slices.BinarySearchFunc(rivals, own, compareClaims)
 		c.bySocket[f.Socket] = slices.Insert(rivals, i, own)
@@ -115,14 +115,14 @@ func (c *claims) moveHost(before, after []netip.Addr) {
 	}
 	for _, addr := range slices.Concat(before, after) {
 		for name := range c.byAddr[addr] {
-			c.affect(name)
+			c.markDirty(name)
 		}
 	}
 }
 
 // reserve keeps the sockets of API servers and replicas from being claimed. A
 // Service that took one would cut nodes off from the only thing that could undo it.
-func (c *claims) reserve(changed map[state.Name]bool, slicesOf func(state.Name) []*source.Slice) {
+func (c *claims) reserve(changed map[state.Name]bool, slicesOf func(state.Name) []*objects.Slice) {
 	if c.reserved != nil && !changed[apiServers] && !changed[c.options.OwnService] {
 		return
 	}
@@ -155,33 +155,33 @@ func addrsOf(sockets map[state.Socket]bool) (addrs []netip.Addr) {
 	return addrs
 }
 
-// settle returns a Service's header with what depends on other objects filled
+// completeSpec returns a Service's spec with what depends on other objects filled
 // in, and one problem for each reason for which it was denied frontends.
-func (c *claims) settle(service *source.Service) (state.Spec, []source.Problem) {
-	header := service.Spec
-	var problems []source.Problem
-	deny := func(f state.Frontend, reason source.Reason, why string) {
-		header.Conflicts = append(header.Conflicts, f.Socket)
-		if !slices.ContainsFunc(problems, func(p source.Problem) bool { return p.Reason == reason }) {
-			problems = append(problems, source.Problem{Reason: reason, Note: fmt.Sprintf("%s is not forwarded to this Service: %s.", f.Socket, why)})
+func (c *claims) completeSpec(service *objects.Service) (state.Spec, []objects.Problem) {
+	spec := service.Spec
+	var problems []objects.Problem
+	deny := func(f state.Frontend, reason objects.Reason, why string) {
+		spec.Conflicts = append(spec.Conflicts, f.Socket)
+		if !slices.ContainsFunc(problems, func(p objects.Problem) bool { return p.Reason == reason }) {
+			problems = append(problems, objects.Problem{Reason: reason, Note: fmt.Sprintf("%s is not forwarded to this Service: %s.", f.Socket, why)})
 		}
 	}
 	for f := range Frontends(service) {
 		_, reserved := c.reserved[f.Socket]
 		if winner := c.bySocket[f.Socket][0].service; chosenFreely(f.Kind) && reserved {
-			deny(f, source.FrontendReserved, "an API server or a Switchyard replica listens there")
+			deny(f, objects.FrontendReserved, "an API server or a Switchyard replica listens there")
 		} else if winner != service {
-			deny(f, source.FrontendConflict, fmt.Sprintf("it belongs to Service %s", winner.Name))
+			deny(f, objects.FrontendConflict, fmt.Sprintf("it belongs to Service %s", winner.Name))
 		}
 	}
-	header.Families = slices.Clone(header.Families)
-	for i := range header.Families {
-		a := &header.Families[i]
+	spec.Families = slices.Clone(spec.Families)
+	for i := range spec.Families {
+		a := &spec.Families[i]
 		for _, addr := range slices.Concat(a.LoadBalancerIPs, a.ExternalIPs) {
 			if c.hosts[addr] > 0 {
 				a.HostIPs = append(a.HostIPs, addr)
 			}
 		}
 	}
-	return header, problems
+	return spec, problems
 }

@@ -6,7 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/source"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
@@ -15,9 +15,9 @@ const MaxEndpoints = 1_000_000
 
 // candidate is one copy of an endpoint of one Service port.
 type candidate struct {
-	*source.Endpoint
+	*objects.Endpoint
 	port  uint16
-	order int32 // among the copies, by slice name
+	order int32 // breaks ties between copies, by slice name
 }
 
 func (c candidate) target() netip.AddrPort { return netip.AddrPortFrom(c.Addr, c.port) }
@@ -32,7 +32,7 @@ type pool struct {
 // selection is a Service's endpoint records, by layer.
 type selection map[LayerID][]state.Record
 
-func selectEndpoints(service *source.Service, sorted []*source.Slice) (selection, []source.Problem) {
+func selectEndpoints(service *objects.Service, sorted []*objects.Slice) (selection, []objects.Problem) {
 	pools, problems := gather(service, sorted)
 	selected := selection{}
 	for _, p := range pools {
@@ -45,7 +45,7 @@ func selectEndpoints(service *source.Service, sorted []*source.Slice) (selection
 }
 
 // gather sorts the endpoints of slices into pools, with one copy of each.
-func gather(service *source.Service, sorted []*source.Slice) (pools []*pool, problems []source.Problem) {
+func gather(service *objects.Service, sorted []*objects.Slice) (pools []*pool, problems []objects.Problem) {
 	type key struct {
 		name     string
 		protocol state.Protocol
@@ -75,7 +75,7 @@ func gather(service *source.Service, sorted []*source.Slice) (pools []*pool, pro
 		}
 	}
 	if total > MaxEndpoints {
-		problems = append(problems, source.Problem{Reason: source.LimitExceeded, Note: fmt.Sprintf(
+		problems = append(problems, objects.Problem{Reason: objects.LimitExceeded, Note: fmt.Sprintf(
 			"It has more than %d endpoints, counted once for each port. Those in the slices whose names come last are not used.", MaxEndpoints)})
 	}
 	for _, p := range pools {
@@ -162,7 +162,7 @@ func (s selection) addLocal(p *pool) {
 }
 
 // addHinted gives each zone or node that hints name the ready endpoints that
-// name it. One that none names gets nothing here, and so falls to a wider layer.
+// name it. A zone or node that no hint names gets nothing here, and so uses a wider layer.
 func (s selection) addHinted(p *pool, level state.Level, hints func(candidate) []string) {
 	if !p.hinted(hints) {
 		return
@@ -178,8 +178,8 @@ func (s selection) addHinted(p *pool, level state.Level, hints func(candidate) [
 
 // Endpoints returns the copy that counts of each endpoint of one port in one
 // family, whether or not it is selected.
-func Endpoints(service *source.Service, sorted []*source.Slice, portName string, family state.Family) map[netip.AddrPort]*source.Endpoint {
-	endpoints := map[netip.AddrPort]*source.Endpoint{}
+func Endpoints(service *objects.Service, sorted []*objects.Slice, portName string, family state.Family) map[netip.AddrPort]*objects.Endpoint {
+	endpoints := map[netip.AddrPort]*objects.Endpoint{}
 	pools, _ := gather(service, sorted)
 	for _, p := range pools {
 		for _, c := range p.candidates {

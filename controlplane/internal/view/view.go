@@ -1,7 +1,7 @@
 // Package view decides what each node must forward: which Service gets a
 // contested frontend, and which endpoints each layer selects.
 //
-// It is pure: records in, entries out. The same records give the same entries,
+// It is pure: objects in, entries out. The same objects give the same entries,
 // in whatever order they arrived, and a change costs only the Services it affects.
 package view
 
@@ -11,7 +11,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/source"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
@@ -31,7 +31,7 @@ type Edit struct {
 	Entry *state.Entry
 }
 
-// Outcome is what one batch of records changed.
+// Outcome is what one batch of objects changed.
 type Outcome struct {
 	Edits []Edit
 	// Zones has the new zone of each node whose zone changed; "" for none.
@@ -42,8 +42,8 @@ type Outcome struct {
 
 // Problem is something about a Service that its owner should be told.
 type Problem struct {
-	Service *source.Service
-	source.Problem
+	Service *objects.Service
+	objects.Problem
 }
 
 // Options say which addresses belong to the cluster's own servers.
@@ -57,49 +57,49 @@ type Options struct {
 	OwnService state.Name
 }
 
-// View holds the records, and the entries last derived from them.
+// View holds the objects, and the entries last computed from them.
 type View struct {
 	services   map[state.Name]*service
 	sliceOwner map[state.Name]state.Name
-	nodes      map[string]*source.Node
-	cidrs      map[string]*source.ServiceCIDR
+	nodes      map[string]*objects.Node
+	cidrs      map[string]*objects.ServiceCIDR
 	claims     claims
-	stale      map[state.Name]bool // to be derived again before Apply returns
-	problems   map[source.Reason]int
+	dirty      map[state.Name]bool // to be recomputed before Apply returns
+	problems   map[objects.Reason]int
 }
 
-// service exists while there is a record or a slice under its name.
+// service exists while a Service or a slice has its name.
 type service struct {
-	record   *source.Service
-	slices   []*source.Slice // sorted by name
+	object   *objects.Service
+	slices   []*objects.Slice // sorted by name
 	entries  map[LayerID]*state.Entry
-	problems []source.Problem
+	problems []objects.Problem
 }
 
-// New returns a view of no records.
+// New returns a view of no objects.
 func New(options Options) *View {
 	v := &View{
 		services:   map[state.Name]*service{},
 		sliceOwner: map[state.Name]state.Name{},
-		nodes:      map[string]*source.Node{},
-		cidrs:      map[string]*source.ServiceCIDR{},
-		problems:   map[source.Reason]int{},
+		nodes:      map[string]*objects.Node{},
+		cidrs:      map[string]*objects.ServiceCIDR{},
+		problems:   map[objects.Reason]int{},
 	}
-	v.claims = newClaims(options, func(name state.Name) { v.stale[name] = true })
+	v.claims = newClaims(options, func(name state.Name) { v.dirty[name] = true })
 	return v
 }
 
-// Apply takes in changed records.
-func (v *View) Apply(batch source.Batch) Outcome {
+// Apply takes in changed objects.
+func (v *View) Apply(batch objects.Batch) Outcome {
 	var out Outcome
-	v.stale = map[state.Name]bool{}
-	for name, record := range batch.Services {
+	v.dirty = map[state.Name]bool{}
+	for name, object := range batch.Services {
 		s := v.touch(name)
-		if s.record != nil && record != nil && s.record.UID != record.UID {
-			v.setProblems(s, nil) // they were told to another object
+		if s.object != nil && object != nil && s.object.UID != object.UID {
+			v.setProblems(s, nil) // the new Service has not had their Events
 		}
-		v.claims.replace(s.record, record)
-		s.record = record
+		v.claims.replace(s.object, object)
+		s.object = object
 	}
 	for name, slice := range batch.Slices {
 		v.putSlice(name, slice)
@@ -110,32 +110,32 @@ func (v *View) Apply(batch source.Batch) Outcome {
 	if len(batch.ServiceCIDRs) > 0 {
 		out.Edits = append(out.Edits, v.putCIDRs(batch.ServiceCIDRs))
 	}
-	v.claims.reserve(v.stale, v.slicesOf)
-	for name := range v.stale {
-		v.derive(name, &out)
+	v.claims.reserve(v.dirty, v.slicesOf)
+	for name := range v.dirty {
+		v.recompute(name, &out)
 	}
 	return out
 }
 
-// touch returns a Service's state, and marks it to be derived again.
+// touch returns a Service's state, and marks it to be recomputed.
 func (v *View) touch(name state.Name) *service {
-	v.stale[name] = true
+	v.dirty[name] = true
 	if v.services[name] == nil {
 		v.services[name] = &service{}
 	}
 	return v.services[name]
 }
 
-func (v *View) slicesOf(name state.Name) []*source.Slice {
+func (v *View) slicesOf(name state.Name) []*objects.Slice {
 	if s := v.services[name]; s != nil {
 		return s.slices
 	}
 	return nil
 }
 
-func (v *View) putSlice(name state.Name, slice *source.Slice) {
+func (v *View) putSlice(name state.Name, slice *objects.Slice) {
 	position := func(s *service) int {
-		i, _ := slices.BinarySearchFunc(s.slices, name, func(s *source.Slice, name state.Name) int { return cmp.Compare(s.Name, name) })
+		i, _ := slices.BinarySearchFunc(s.slices, name, func(s *objects.Slice, name state.Name) int { return cmp.Compare(s.Name, name) })
 		return i
 	}
 	if owner, known := v.sliceOwner[name]; known {
@@ -151,8 +151,8 @@ func (v *View) putSlice(name state.Name, slice *source.Slice) {
 	}
 }
 
-func (v *View) putNode(name string, node *source.Node, out *Outcome) {
-	var before, after source.Node
+func (v *View) putNode(name string, node *objects.Node, out *Outcome) {
+	var before, after objects.Node
 	if old := v.nodes[name]; old != nil {
 		before = *old
 	}
@@ -173,7 +173,7 @@ func (v *View) putNode(name string, node *source.Node, out *Outcome) {
 	}
 }
 
-func (v *View) putCIDRs(changed map[string]*source.ServiceCIDR) Edit {
+func (v *View) putCIDRs(changed map[string]*objects.ServiceCIDR) Edit {
 	maps.Copy(v.cidrs, changed)
 	var ranges []netip.Prefix
 	for name, cidr := range v.cidrs {
@@ -186,19 +186,19 @@ func (v *View) putCIDRs(changed map[string]*source.ServiceCIDR) Edit {
 	return Edit{ClusterLayer, state.Unnamed, state.NewEntry(state.Unnamed, state.EncodeCluster(state.MergePrefixes(ranges)), nil)}
 }
 
-// derive works out one Service's entries afresh, and reports those that differ.
-func (v *View) derive(name state.Name, out *Outcome) {
+// recompute works out one Service's entries afresh, and reports those that differ.
+func (v *View) recompute(name state.Name, out *Outcome) {
 	s := v.services[name]
 	var (
 		entries  map[LayerID]*state.Entry
-		problems []source.Problem
+		problems []objects.Problem
 	)
-	if s.record != nil {
-		header, conflicts := v.claims.settle(s.record)
-		selected, limits := selectEndpoints(s.record, s.slices)
-		problems = slices.Concat(s.record.Problems, conflicts, limits)
+	if s.object != nil {
+		spec, conflicts := v.claims.completeSpec(s.object)
+		selected, limits := selectEndpoints(s.object, s.slices)
+		problems = slices.Concat(s.object.Problems, conflicts, limits)
 		entries = make(map[LayerID]*state.Entry, len(selected)+1)
-		entries[ClusterLayer] = state.NewEntry(name, header.Encode(), selected[ClusterLayer])
+		entries[ClusterLayer] = state.NewEntry(name, spec.Encode(), selected[ClusterLayer])
 		delete(selected, ClusterLayer)
 		for layer, records := range selected {
 			entries[layer] = state.NewEntry(name, "", records)
@@ -218,17 +218,17 @@ func (v *View) derive(name state.Name, out *Outcome) {
 	}
 	for _, problem := range problems {
 		if !slices.Contains(s.problems, problem) {
-			out.Problems = append(out.Problems, Problem{s.record, problem})
+			out.Problems = append(out.Problems, Problem{s.object, problem})
 		}
 	}
 	s.entries = entries
 	v.setProblems(s, problems)
-	if s.record == nil && len(s.slices) == 0 {
+	if s.object == nil && len(s.slices) == 0 {
 		delete(v.services, name)
 	}
 }
 
-func (v *View) setProblems(s *service, problems []source.Problem) {
+func (v *View) setProblems(s *service, problems []objects.Problem) {
 	for _, problem := range s.problems {
 		v.problems[problem.Reason]--
 	}
@@ -239,7 +239,7 @@ func (v *View) setProblems(s *service, problems []source.Problem) {
 }
 
 // Problems returns how many problems of one reason Services have now.
-func (v *View) Problems(reason source.Reason) int { return v.problems[reason] }
+func (v *View) Problems(reason objects.Reason) int { return v.problems[reason] }
 
 // Replicas returns the gRPC addresses in the slices of the control plane's own
 // Service, sorted: those of its port "grpc", or of its only port.

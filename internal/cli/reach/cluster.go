@@ -17,8 +17,8 @@ import (
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
-// apiPatience bounds one request to the API server.
-const apiPatience = 30 * time.Second
+// apiTimeout bounds one request to the API server.
+const apiTimeout = 30 * time.Second
 
 // cluster is what the kubeconfig leads to. Nothing is read until it is needed.
 type cluster struct {
@@ -57,7 +57,7 @@ func (c *cluster) connect() (*api, error) {
 	}
 	config.UserAgent, config.WarningHandler = "switchyard/"+program.Version(), rest.NoWarnings{}
 	bounded := rest.CopyConfig(config)
-	bounded.Timeout = apiPatience
+	bounded.Timeout = apiTimeout
 	core, coreErr := coreclient.NewForConfig(bounded)
 	discovery, discoveryErr := discoveryclient.NewForConfig(bounded)
 	if err := cmp.Or(coreErr, discoveryErr); err != nil {

@@ -30,7 +30,7 @@ const (
 // ErrNoCA is the cause of the error when the ConfigMap for the CA is still empty.
 var ErrNoCA = errors.New("no replica has published its CA yet")
 
-// credentials are what a replica is believed by, and what it is shown.
+// credentials are the CA that verifies a replica, and the token that the replica is shown.
 type credentials struct {
 	dialOptions []grpc.DialOption
 	tls         *tls.Config // nil with --insecure

@@ -29,12 +29,12 @@ func (c *Client) Transport() http.RoundTripper {
 			transport.CloseIdleConnections()
 			last, transport = l, &http.Transport{
 				DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
-					ctx, cancel := context.WithTimeout(ctx, routePatience)
+					ctx, cancel := context.WithTimeout(ctx, routeTimeout)
 					defer cancel()
 					return l.dial(ctx, l.httpPort)
 				},
-				TLSClientConfig: l.tls, TLSHandshakeTimeout: routePatience,
-				ResponseHeaderTimeout: 2 * routePatience, IdleConnTimeout: time.Minute,
+				TLSClientConfig: l.tls, TLSHandshakeTimeout: routeTimeout,
+				ResponseHeaderTimeout: 2 * routeTimeout, IdleConnTimeout: time.Minute,
 			}
 		}
 		return transport

@@ -21,11 +21,11 @@ const (
 	// headStart is how long a route has to itself before the next is tried as
 	// well. From outside a cluster, direct routes tend to fail by silence.
 	headStart = 250 * time.Millisecond
-	// routePatience is how long a route gets in all.
-	routePatience = 15 * time.Second
-	// secondBestPatience is how long a replica that answers, but is not serving
+	// routeTimeout is how long a route gets in all.
+	routeTimeout = 15 * time.Second
+	// secondBestTimeout is how long a replica that answers, but is not serving
 	// a current view, waits for a better one to turn up.
-	secondBestPatience = 2 * time.Second
+	secondBestTimeout = 2 * time.Second
 )
 
 // ErrNoReplica is the cause of the error when every route has failed.
@@ -56,7 +56,7 @@ func race(ctx context.Context, routes []route, with credentials) (*link, error) 
 		next       = time.NewTimer(0)
 		started    int
 		secondBest *link
-		settle     <-chan time.Time
+		giveUp     <-chan time.Time
 		failures   []string
 	)
 	for ended := 0; ended < len(routes); {
@@ -89,11 +89,11 @@ func race(ctx context.Context, routes []route, with credentials) (*link, error) 
 				}
 				return o.link, nil
 			case secondBest == nil:
-				secondBest, settle = o.link, time.After(secondBestPatience)
+				secondBest, giveUp = o.link, time.After(secondBestTimeout)
 			default:
 				o.link.close()
 			}
-		case <-settle:
+		case <-giveUp:
 			return secondBest, nil
 		case <-ctx.Done():
 			if secondBest != nil {
@@ -111,7 +111,7 @@ func race(ctx context.Context, routes []route, with credentials) (*link, error) 
 
 // try asks for the replica's health, since a frozen one still accepts connections.
 func (r route) try(ctx context.Context, with credentials) (*link, error) {
-	ctx, cancel := context.WithTimeout(ctx, routePatience)
+	ctx, cancel := context.WithTimeout(ctx, routeTimeout)
 	defer cancel()
 	var dialFailure atomic.Pointer[error] // gRPC buries it in quotes
 	conn, err := grpc.NewClient("passthrough:///replica", append(slices.Clone(with.dialOptions),
@@ -143,7 +143,7 @@ func (r route) try(ctx context.Context, with credentials) (*link, error) {
 func diagnose(failure *status.Status, secure bool) string {
 	switch text := failure.Message(); {
 	case failure.Code() == codes.DeadlineExceeded:
-		return fmt.Sprint("no answer in ", routePatience)
+		return fmt.Sprint("no answer in ", routeTimeout)
 	case strings.Contains(text, "does not look like a TLS handshake"):
 		return "it does not speak TLS: pass --insecure if it runs with that"
 	case strings.Contains(text, "unknown authority"):

@@ -29,10 +29,10 @@ const (
 	DefaultHTTPPort = 10281
 )
 
-// A replica in use is asked for its health so often, and gets so long to answer.
+// The replica in use is checked regularly, so that a frozen one is noticed.
 const (
-	pulsePeriod   = 2 * time.Second
-	pulsePatience = 8 * time.Second
+	healthCheckPeriod  = 2 * time.Second
+	healthCheckTimeout = 8 * time.Second
 )
 
 // Options say how to reach a replica. What they leave out comes through the kubeconfig.
@@ -164,8 +164,8 @@ func (c *Client) choose(ctx context.Context) (*link, error) {
 // which a long call could not tell from one that has nothing to say yet.
 func (c *Client) abandonOnceSilent(ctx context.Context, l *link) {
 	for l.conn.GetState() != connectivity.Shutdown {
-		time.Sleep(pulsePeriod)
-		limited, cancel := context.WithTimeout(ctx, pulsePatience)
+		time.Sleep(healthCheckPeriod)
+		limited, cancel := context.WithTimeout(ctx, healthCheckTimeout)
 		_, err := healthpb.NewHealthClient(l.conn).Check(limited, &healthpb.HealthCheckRequest{})
 		cancel()
 		if status.Code(err) == codes.DeadlineExceeded {

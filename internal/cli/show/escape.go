@@ -10,20 +10,20 @@ import (
 	"google.golang.org/protobuf/reflect/protoreflect"
 )
 
-// steers reports whether a character can move a terminal's cursor, give it
+// isControl reports whether a character can move a terminal's cursor, give it
 // orders, or reorder the text around it.
-func steers(r rune) bool {
+func isControl(r rune) bool {
 	return unicode.IsControl(r) || (r > unicode.MaxLatin1 && unicode.In(r, unicode.Bidi_Control, unicode.Zl, unicode.Zp))
 }
 
-// replace spells out the characters that steer, and mends invalid UTF-8.
+// replace spells out the control characters, and repairs invalid UTF-8.
 func replace(text string, spell func(rune) string) string {
-	if text = strings.ToValidUTF8(text, string(unicode.ReplacementChar)); !strings.ContainsFunc(text, steers) {
+	if text = strings.ToValidUTF8(text, string(unicode.ReplacementChar)); !strings.ContainsFunc(text, isControl) {
 		return text
 	}
 	var out strings.Builder
 	for _, r := range text {
-		if steers(r) {
+		if isControl(r) {
 			out.WriteString(spell(r))
 		} else {
 			out.WriteRune(r)

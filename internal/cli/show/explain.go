@@ -55,7 +55,7 @@ func (p *page) explanation(node string, e *pb.Explanation) {
 	}
 	for rest := e.GetFrontends(); len(rest) > 0; {
 		n := 1
-		for n < len(rest) && sameStory(rest[0], rest[n]) {
+		for n < len(rest) && sameExplanation(rest[0], rest[n]) {
 			n++
 		}
 		p.frontends(rest[:n])
@@ -68,8 +68,8 @@ func (p *page) explanation(node string, e *pb.Explanation) {
 	p.kernel(e)
 }
 
-// sameStory reports whether two frontends differ only in what is dialled.
-func sameStory(a, b *pb.FrontendExplanation) bool {
+// sameExplanation reports whether two frontends differ only in what is dialled.
+func sameExplanation(a, b *pb.FrontendExplanation) bool {
 	b = proto.CloneOf(b)
 	b.Kind, b.Address = a.GetKind(), a.GetAddress()
 	return proto.Equal(a, b)

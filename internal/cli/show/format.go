@@ -76,7 +76,7 @@ func toYAML(out io.Writer, fromJSON []byte) error {
 var oldBooleans = []string{"y", "n", "yes", "no", "on", "off"}
 
 func unquote(node *yaml.Node) {
-	if !strings.ContainsFunc(node.Value, steers) && !slices.Contains(oldBooleans, strings.ToLower(node.Value)) {
+	if !strings.ContainsFunc(node.Value, isControl) && !slices.Contains(oldBooleans, strings.ToLower(node.Value)) {
 		node.Style = 0
 	}
 	for _, child := range node.Content {

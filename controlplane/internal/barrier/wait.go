@@ -1,0 +1,158 @@
+// Package barrier waits until a Service, as it stands now, is in every node's
+// kernel. It only asks questions, and changes no view.
+//
+// The replica that gets the call reads the Service and its slices consistently, and
+// sends their resource versions to every replica, itself included. Each one waits
+// until it has published that state, deletions included, and then puts a question to
+// each of its agents. The question follows the updates on the agent's stream, and the
+// agent answers once they are written. The call ends when every node has answered.
+package barrier
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/fleet"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/store"
+	"github.com/switchyard-proxy/switchyard/internal/pause"
+	"github.com/switchyard-proxy/switchyard/internal/state"
+	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
+)
+
+const (
+	defaultWait   = time.Minute
+	maxWait       = time.Hour
+	maxStragglers = 1000
+	// firstReplyTimeout is how long a replica gets to name its agents. It matters
+	// only for agents without a Node, which the fleet status may not have yet.
+	firstReplyTimeout = time.Second
+	// ownAddress stands for this replica among the addresses of the others.
+	ownAddress = ""
+)
+
+// Service runs barriers.
+type Service struct {
+	Source store.Source
+	Store  *store.Store
+	Fleet  *fleet.Fleet
+	Peers  *fleet.Peers
+	// CheckReady fails while the replica has no view to serve.
+	CheckReady func() error
+}
+
+// Wait runs a barrier on every replica, until every node has passed it.
+func (s *Service) Wait(ctx context.Context, request *pb.WaitRequest) (*pb.WaitResponse, error) {
+	service, timeout := state.Name(request.GetService()), cmp.Or(request.GetTimeout().AsDuration(), defaultWait)
+	namespace, name := service.Split()
+	switch {
+	case len(validation.IsDNS1123Label(namespace))+len(validation.IsDNS1123Label(name)) > 0:
+		return nil, status.Errorf(codes.InvalidArgument, "%.200q is not the NAMESPACE/NAME of a Service", service)
+	case timeout < 0 || timeout > maxWait:
+		return nil, status.Errorf(codes.InvalidArgument, "the timeout is %s, and must be at most %s", timeout, maxWait)
+	}
+	if err := s.CheckReady(); err != nil {
+		return nil, err
+	}
+	waiting, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	read, err := s.Source.Read(waiting, service)
+	if err != nil {
+		return nil, status.Error(codes.Unavailable, err.Error())
+	}
+	p := newProgress()
+	for _, node := range s.Peers.Status().Nodes {
+		p.expected[node.GetName()] = ownAddress
+	}
+	done := s.runBarrier(waiting, p, readToProto(read))
+
+	proxied := read.ServiceVersion != 0
+	if read.ReadAt == (state.Versions{}) { // manifests have no versions
+		proxied = s.Store.Service(service) != nil
+	}
+	response := &pb.WaitResponse{Done: done, Proxied: proxied, Nodes: uint32(len(p.expected))}
+	if !done {
+		s.Peers.Refresh(ctx)
+		response.Stragglers = p.stragglers(s.Peers.Status().Node)
+		response.StragglerCount = uint32(len(response.Stragglers))
+		response.Stragglers = response.Stragglers[:min(len(response.Stragglers), maxStragglers)]
+	}
+	return response, nil
+}
+
+// runBarrier reports whether every node confirmed before ctx ended.
+func (s *Service) runBarrier(ctx context.Context, p *progress, request *pb.ConfirmRequest) bool {
+	var callers sync.WaitGroup
+	defer callers.Wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+
+	updates, called := make(chan update), map[string]bool{}
+	ticker := time.NewTicker(firstReplyTimeout)
+	defer ticker.Stop()
+	p.dropDeparted(s.wantsAgent, s.Peers.Status())
+	for early := true; ; {
+		for _, address := range append(s.Peers.Others(), ownAddress) {
+			if !called[address] {
+				called[address] = true
+				callers.Go(func() { s.relayBarrier(ctx, address, request, updates) })
+			}
+		}
+		select {
+		case from := <-updates:
+			p.add(from)
+		case <-ticker.C:
+			early = false
+			p.dropDeparted(s.wantsAgent, s.Peers.Status())
+		case <-ctx.Done():
+			return false
+		}
+		if len(p.confirmed) == len(p.expected) && (!early || len(p.caughtUp) == len(called)) {
+			return true
+		}
+	}
+}
+
+func (s *Service) wantsAgent(node string) bool {
+	object := s.Store.Node(node)
+	return object != nil && object.WantsAgent
+}
+
+// relayBarrier keeps a barrier running on one replica until ctx ends.
+func (s *Service) relayBarrier(ctx context.Context, address string, request *pb.ConfirmRequest, updates chan<- update) {
+	post := func(u update) error {
+		select {
+		case updates <- u:
+		case <-ctx.Done():
+		}
+		return ctx.Err()
+	}
+	relay := func(response *pb.ConfirmResponse) error { return post(update{address: address, response: response}) }
+	if address == ownAddress {
+		_ = s.Confirm(ctx, request, relay)
+		return
+	}
+	for ctx.Err() == nil {
+		err := s.Peers.Call(address, func(client pb.PeerClient) error {
+			stream, err := client.Confirm(ctx, request)
+			for err == nil {
+				var response *pb.ConfirmResponse
+				if response, err = stream.Recv(); err == nil {
+					err = relay(response)
+				}
+			}
+			return err
+		})
+		// The other end may meet the deadline first, which is no failure of its own.
+		if status.Code(err) != codes.DeadlineExceeded {
+			_ = post(update{address: address, err: errors.New(status.Convert(err).Message())})
+		}
+		pause.For(ctx, firstReplyTimeout/4)
+	}
+}

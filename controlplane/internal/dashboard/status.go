@@ -1,0 +1,126 @@
+package dashboard
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/zeebo/xxh3"
+
+	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
+)
+
+const (
+	// statusLife is how long a fleet status is shared, so that a room full of open
+	// pages costs the replicas no more than one.
+	statusLife = time.Second
+	// normalLag is the lag up to which a change is merely on its way. page/looks.js has it too.
+	normalLag = 5 * time.Second
+	// mostCauses bounds the causes in a fleet status.
+	mostCauses = 5
+)
+
+// fleetStatus is the whole fleet at one time, arranged for the overview. It is immutable.
+type fleetStatus struct {
+	taken    time.Time
+	replicas []*pb.ReplicaStatus
+	nodes    []*pb.NodeStatus // by zone, then name
+	zones    []zone
+	layout   string // changes when zones does
+	causes   []tally[cause]
+	agents   []tally[agent]
+}
+
+type zone struct {
+	Name  string   `json:"name"`
+	Nodes []string `json:"nodes"`
+}
+
+// cause is an error that nodes report. Service is empty if a whole sync failed.
+type cause struct {
+	Service string `json:"service"`
+	Error   string `json:"error"`
+}
+
+type agent struct {
+	Mode    string `json:"mode"`
+	Version string `json:"version"`
+}
+
+// tally is how many nodes have something in common.
+type tally[T comparable] struct {
+	Of    T   `json:"of"`
+	Nodes int `json:"nodes"`
+}
+
+type statusCache struct {
+	mu     sync.Mutex
+	latest *fleetStatus
+}
+
+func (s *statusCache) get(ctx context.Context, inspect pb.InspectServer) (*fleetStatus, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.latest != nil && time.Since(s.latest.taken) < statusLife {
+		return s.latest, nil
+	}
+	// Others will be given the result, so this caller's leaving must not cut it short.
+	c, err := readStatus(context.WithoutCancel(ctx), inspect)
+	s.latest = c
+	return c, err
+}
+
+func readStatus(ctx context.Context, inspect pb.InspectServer) (*fleetStatus, error) {
+	c := &fleetStatus{zones: []zone{}}
+	for token, more := "", true; more; more = token != "" {
+		page, err := inspect.ListNodes(ctx, &pb.ListNodesRequest{PageSize: largestPage, PageToken: token})
+		if err != nil {
+			return nil, err
+		}
+		c.nodes, c.replicas, token = append(c.nodes, page.GetNodes()...), page.GetReplicas(), page.GetNextPageToken()
+	}
+	slices.SortFunc(c.nodes, func(a, b *pb.NodeStatus) int {
+		return cmp.Or(cmp.Compare(a.GetZone(), b.GetZone()), cmp.Compare(a.GetName(), b.GetName()))
+	})
+	layout, causes, agents := xxh3.New(), map[cause]int{}, map[agent]int{}
+	for i, node := range c.nodes {
+		if i == 0 || node.GetZone() != c.nodes[i-1].GetZone() {
+			c.zones = append(c.zones, zone{Name: node.GetZone()})
+		}
+		z := &c.zones[len(c.zones)-1]
+		z.Nodes = append(z.Nodes, node.GetName())
+		_, _ = layout.WriteString(node.GetZone() + "\x00" + node.GetName() + "\x00") // cannot fail
+		if node.GetMode() != "" {
+			agents[agent{node.GetMode(), node.GetVersion()}]++
+		}
+		if node.GetError() != "" {
+			causes[cause{Error: node.GetError()}]++
+		}
+		for _, fault := range node.GetFaults() {
+			causes[cause{fault.GetService(), fault.GetCause()}]++
+		}
+	}
+	c.layout, c.causes, c.agents = strconv.FormatUint(layout.Sum64(), 16), commonest(causes, mostCauses), commonest(agents, len(agents))
+	c.taken = time.Now()
+	return c, nil
+}
+
+func commonest[T comparable](counts map[T]int, most int) []tally[T] {
+	texts := make(map[T]string, len(counts)) // for an order among equals
+	for key := range counts {
+		texts[key] = fmt.Sprint(key)
+	}
+	keys := slices.SortedFunc(maps.Keys(counts), func(a, b T) int {
+		return cmp.Or(cmp.Compare(counts[b], counts[a]), cmp.Compare(texts[a], texts[b]))
+	})
+	tallies := make([]tally[T], min(len(keys), most))
+	for i := range tallies {
+		tallies[i] = tally[T]{keys[i], counts[keys[i]]}
+	}
+	return tallies
+}

@@ -1,0 +1,148 @@
+package manifests
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"go.uber.org/zap"
+	"golang.org/x/sys/unix"
+	"k8s.io/apimachinery/pkg/labels"
+
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
+	"github.com/switchyard-proxy/switchyard/internal/state"
+)
+
+// findManifests returns the files to read, sorted, and the folders they may
+// appear in. It skips names that start with a dot, which editors and ConfigMaps use.
+func findManifests(root string) (paths, folders []string, _ error) {
+	info, err := os.Stat(root)
+	if err != nil {
+		return nil, nil, err
+	}
+	if !info.IsDir() {
+		return []string{root}, []string{filepath.Dir(root)}, nil
+	}
+	// The separator makes the walk enter a root that is a link.
+	start := root + string(filepath.Separator)
+	err = filepath.WalkDir(start, func(path string, entry fs.DirEntry, err error) error {
+		hidden := path != start && entry != nil && strings.HasPrefix(entry.Name(), ".")
+		switch {
+		case hidden && entry.IsDir():
+			return filepath.SkipDir
+		case err != nil:
+			return err
+		case entry.IsDir():
+			folders = append(folders, path)
+		case !hidden && slices.Contains([]string{".yaml", ".yml", ".json"}, strings.ToLower(filepath.Ext(path))):
+			paths = append(paths, path)
+		}
+		return nil
+	})
+	slices.Sort(paths)
+	return paths, folders, err
+}
+
+// manifest is one file.
+type manifest struct {
+	path         string
+	content      objects.Batch // its last good content
+	read         fs.FileInfo   // the version last read, good or not
+	err          error         // what is wrong with that version
+	missingSince time.Time
+}
+
+func newBatch() objects.Batch {
+	return objects.Batch{
+		Services: map[state.Name]*objects.Service{}, Slices: map[state.Name]*objects.Slice{},
+		Nodes: map[string]*objects.Node{}, ServiceCIDRs: map[string]*objects.ServiceCIDR{},
+	}
+}
+
+var (
+	errBeingWritten = errors.New("it is still being written")
+	errEmptied      = errors.New("it is empty, as if half saved; if it is to have no objects, delete it or leave a comment in it")
+)
+
+// refresh reads the file if it has changed, and reports whether it has new content.
+func (m *manifest) refresh(agents labels.Selector, log *zap.Logger) bool {
+	if info, err := os.Stat(m.path); err == nil && m.read != nil && sameVersion(info, m.read) {
+		return false
+	}
+	previous := m.err
+	decoded, err := m.decode()
+	if m.err = err; err != nil {
+		if previous == nil || previous.Error() != err.Error() {
+			log.Error("Cannot use a manifest; its last good state stays", zap.String("file", m.path), zap.Error(err))
+		}
+		return false
+	}
+	for _, warning := range decoded.Warnings {
+		log.Warn("Part of a manifest is ignored", zap.String("file", m.path), zap.String("what", warning))
+	}
+	m.content = newBatch()
+	for _, o := range decoded.Services {
+		m.content.Services[state.NewName(o.Namespace, o.Name)] = objects.NewService(o)
+	}
+	for _, o := range decoded.Slices {
+		m.content.Slices[state.NewName(o.Namespace, o.Name)] = objects.NewSlice(o)
+	}
+	for _, o := range decoded.Nodes {
+		m.content.Nodes[o.Name] = objects.NewNode(o, agents)
+	}
+	for _, o := range decoded.ServiceCIDRs {
+		m.content.ServiceCIDRs[o.Name] = objects.NewServiceCIDR(o)
+	}
+	log.Info("Read a manifest", zap.String("file", m.path), zap.Int("services", len(decoded.Services)),
+		zap.Int("endpointSlices", len(decoded.Slices)), zap.Int("nodes", len(decoded.Nodes)))
+	return true
+}
+
+func (m *manifest) decode() (*apiObjects, error) {
+	m.read = nil
+	file, err := os.Open(m.path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	before, err := file.Stat()
+	if err != nil {
+		return nil, err
+	}
+	if openForWriting(file) {
+		return nil, errBeingWritten
+	}
+	content, err := io.ReadAll(file)
+	if err != nil {
+		return nil, err
+	}
+	if after, err := file.Stat(); err != nil || !sameVersion(before, after) {
+		return nil, errBeingWritten
+	}
+	m.read = before
+	if len(bytes.TrimSpace(content)) == 0 {
+		return nil, errEmptied
+	}
+	return decode(content)
+}
+
+func sameVersion(a, b fs.FileInfo) bool {
+	return os.SameFile(a, b) && a.Size() == b.Size() && a.ModTime().Equal(b.ModTime())
+}
+
+// openForWriting reports whether a writer has the file open. Half a file can be
+// valid YAML, so its content cannot tell; but the kernel then refuses a read
+// lease. On a file system without leases it reports false.
+func openForWriting(file *os.File) bool {
+	_, err := unix.FcntlInt(file.Fd(), unix.F_SETLEASE, unix.F_RDLCK)
+	if err == nil {
+		_, _ = unix.FcntlInt(file.Fd(), unix.F_SETLEASE, unix.F_UNLCK)
+	}
+	return errors.Is(err, unix.EAGAIN)
+}

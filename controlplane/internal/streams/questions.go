@@ -1,0 +1,67 @@
+package streams
+
+import (
+	"context"
+	"sync"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/feed"
+	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
+)
+
+// questions are those put to one agent that it has yet to answer.
+type questions struct {
+	toSend chan *pb.Question
+
+	mu      sync.Mutex
+	lastID  uint64
+	waiting map[uint64]chan *pb.Answer
+}
+
+var errStreamEnded = status.Error(codes.Unavailable, "the agent's stream has ended")
+
+// Ask implements fleet.Stream. It sets the question's ID.
+func (s *session) Ask(ctx context.Context, question *pb.Question) (*pb.Answer, error) {
+	q, answered := &s.questions, make(chan *pb.Answer, 1)
+	q.mu.Lock()
+	if q.waiting == nil {
+		q.waiting = map[uint64]chan *pb.Answer{}
+	}
+	q.lastID++
+	question.Id, q.waiting[q.lastID] = q.lastID, answered
+	q.mu.Unlock()
+	defer q.take(question.GetId())
+
+	for toSend := q.toSend; ; toSend = nil {
+		select {
+		case toSend <- question:
+		case answer := <-answered:
+			return answer, nil
+		case <-s.stream.Context().Done():
+			return nil, errStreamEnded
+		case <-ctx.Done():
+			return nil, status.FromContextError(ctx.Err()).Err()
+		}
+	}
+}
+
+// take returns where the answer to a question goes, or nil if nobody waits for it.
+func (q *questions) take(id uint64) chan<- *pb.Answer {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	answered := q.waiting[id]
+	delete(q.waiting, id)
+	return answered
+}
+
+// sendQuestion sends a question after every change that has been published.
+func (s *session) sendQuestion(ctx context.Context, question *pb.Question) error {
+	for head := s.service.Feed.Stats().Revision; s.Position() < head; {
+		if err := s.sendChanges(ctx); err != nil {
+			return err
+		}
+	}
+	return s.send(feed.Encode(&pb.WatchResponse{Question: question}))
+}

@@ -1,0 +1,64 @@
+package watch
+
+import (
+	"context"
+	"sync"
+
+	"go.uber.org/zap"
+	"k8s.io/client-go/tools/cache"
+
+	"github.com/switchyard-proxy/switchyard/internal/pause"
+)
+
+// subscribe feeds the store from the reflector's shared informer for as long as
+// ctx lasts. The work it returns waits for the informer's first listing.
+func (r *reflector) subscribe(ctx context.Context, running *sync.WaitGroup) func(context.Context) {
+	missed := make(chan struct{}, 1)
+	put := func(item any) {
+		r.sinkMu.Lock()
+		defer r.sinkMu.Unlock()
+		if o, ok := item.(object); ok {
+			r.sink.put(o)
+		}
+	}
+	registration, err := r.informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
+		AddFunc:    put,
+		UpdateFunc: func(_, item any) { put(item) },
+		DeleteFunc: func(item any) {
+			r.sinkMu.Lock()
+			defer r.sinkMu.Unlock()
+			if o, ok := item.(object); ok {
+				r.sink.remove(o)
+				return
+			}
+			// The informer missed the deletion and cannot say when it happened,
+			// so only a listing can place it among the other changes.
+			select {
+			case missed <- struct{}{}:
+			default:
+			}
+		},
+	})
+	if err != nil {
+		r.log.Error("Cannot use the shared informer; watching directly", zap.Error(err))
+		r.informer = nil
+		return func(context.Context) {}
+	}
+	running.Go(func() {
+		for ctx.Err() == nil {
+			select {
+			case <-missed:
+				_ = r.relist(ctx)
+				pause.For(ctx, catchUpPause)
+			case <-ctx.Done():
+			}
+		}
+		_ = r.informer.RemoveEventHandler(registration)
+	})
+	return func(ctx context.Context) {
+		if cache.WaitForCacheSync(ctx.Done(), registration.HasSynced) {
+			r.sink.MarkListed(parseVersion(r.informer.LastSyncResourceVersion()))
+			r.stream(ctx, "")
+		}
+	}
+}
