@@ -22,7 +22,7 @@ func DecodeSpec(record Record) (Spec, error) {
 		return Spec{}, fmt.Errorf("it needs capability %d and this agent has %d: upgrade the agent", r.GetMinCapability(), Capability)
 	}
 	var d fields
-	h := Spec{
+	spec := Spec{
 		InternalLocal:   r.GetInternalLocal(),
 		ExternalLocal:   r.GetExternalLocal(),
 		Affinity:        time.Duration(r.GetAffinitySeconds()) * time.Second,
@@ -30,11 +30,11 @@ func DecodeSpec(record Record) (Spec, error) {
 	}
 	for _, p := range r.GetPorts() {
 		if protocol, known := protocolFromProto(p.GetProtocol()); known {
-			h.Ports = append(h.Ports, PortSpec{p.GetName(), protocol, d.port(p.GetPort()), d.port(p.GetNodePort())})
+			spec.Ports = append(spec.Ports, PortSpec{p.GetName(), protocol, d.port(p.GetPort()), d.port(p.GetNodePort())})
 		}
 	}
 	for _, f := range r.GetFamilies() {
-		h.Families = append(h.Families, Addresses{
+		spec.Families = append(spec.Families, Addresses{
 			ClusterIP:       d.addr(f.GetClusterIp()),
 			ExternalIPs:     d.addrs(f.GetExternalIps()),
 			LoadBalancerIPs: d.addrs(f.GetLoadBalancerIps()),
@@ -45,13 +45,13 @@ func DecodeSpec(record Record) (Spec, error) {
 	}
 	for _, s := range r.GetWithheld() {
 		if protocol, known := protocolFromProto(s.GetProtocol()); known {
-			h.Conflicts = append(h.Conflicts, Socket{d.addr(s.GetAddress()), protocol, d.port(s.GetPort())})
+			spec.Conflicts = append(spec.Conflicts, Socket{d.addr(s.GetAddress()), protocol, d.port(s.GetPort())})
 		}
 	}
 	if d.err != nil {
 		return Spec{}, fmt.Errorf("reading its header: %w", d.err)
 	}
-	return h, nil
+	return spec, nil
 }
 
 func decodeNode(record Record) (Node, error) {

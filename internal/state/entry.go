@@ -7,7 +7,8 @@ import (
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
-// Record is an encoded header, endpoint or Node, exactly as it was sent.
+// Record is one item of a layer, exactly as it was sent. It is an endpoint or a
+// header, which is a Service's Spec, a Node, or the cluster's settings.
 type Record string
 
 // Entry is one Service's records in one layer. It is immutable, so it can be

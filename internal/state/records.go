@@ -67,20 +67,20 @@ type Node struct {
 	Eligible bool
 }
 
-// Encode returns the header's record.
-func (h *Spec) Encode() Record {
+// Encode returns the Service's record.
+func (spec *Spec) Encode() Record {
 	r := &pb.ServiceRecord{
-		InternalLocal:       h.InternalLocal,
-		ExternalLocal:       h.ExternalLocal,
-		AffinitySeconds:     uint32(h.Affinity / time.Second),
-		HealthCheckNodePort: uint32(h.HealthCheckPort),
+		InternalLocal:       spec.InternalLocal,
+		ExternalLocal:       spec.ExternalLocal,
+		AffinitySeconds:     uint32(spec.Affinity / time.Second),
+		HealthCheckNodePort: uint32(spec.HealthCheckPort),
 	}
-	for _, p := range h.Ports {
+	for _, p := range spec.Ports {
 		r.Ports = append(r.Ports, &pb.PortRecord{
 			Name: p.Name, Protocol: p.Protocol.Proto(), Port: uint32(p.Port), NodePort: uint32(p.NodePort),
 		})
 	}
-	for _, a := range h.Families {
+	for _, a := range spec.Families {
 		r.Families = append(r.Families, &pb.FamilyRecord{
 			ClusterIp:       a.ClusterIP.AsSlice(),
 			ExternalIps:     encodeAddrs(a.ExternalIPs),
@@ -90,7 +90,7 @@ func (h *Spec) Encode() Record {
 			HostIps:         encodeAddrs(a.HostIPs),
 		})
 	}
-	for _, s := range h.Conflicts {
+	for _, s := range spec.Conflicts {
 		r.Withheld = append(r.Withheld, &pb.SocketRecord{
 			Address: s.Addr.AsSlice(), Protocol: s.Protocol.Proto(), Port: uint32(s.Port),
 		})

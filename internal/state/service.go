@@ -34,8 +34,8 @@ type Port struct {
 	Local []netip.AddrPort
 	// LocalDraining says that Local is terminating, because none here is ready.
 	LocalDraining bool
-	// StillServing still serves but is not in Cluster, so flows to it are kept.
-	// UDP ports only.
+	// StillServing has the endpoints that serve but are not in Cluster. Their
+	// flows are kept. It is filled in only for UDP ports.
 	StillServing []netip.AddrPort
 }
 
@@ -101,27 +101,27 @@ func (s Stack) Resolve(family Family) (*Service, error) {
 	if s[Cluster].Header() == "" || s[Cluster].Name() == Unnamed {
 		return nil, nil
 	}
-	h, err := DecodeSpec(s[Cluster].Header())
+	spec, err := DecodeSpec(s[Cluster].Header())
 	if err != nil {
 		return nil, err
 	}
-	i := slices.IndexFunc(h.Families, func(a Addresses) bool { return FamilyOf(a.ClusterIP) == family })
+	i := slices.IndexFunc(spec.Families, func(a Addresses) bool { return FamilyOf(a.ClusterIP) == family })
 	if i < 0 {
 		return nil, nil
 	}
 	service := &Service{
-		Name: s[Cluster].Name(), Addresses: h.Families[i],
-		InternalLocal: h.InternalLocal, ExternalLocal: h.ExternalLocal,
-		Affinity: h.Affinity, HealthCheckPort: h.HealthCheckPort,
-		Ports: make([]Port, len(h.Ports)),
+		Name: s[Cluster].Name(), Addresses: spec.Families[i],
+		InternalLocal: spec.InternalLocal, ExternalLocal: spec.ExternalLocal,
+		Affinity: spec.Affinity, HealthCheckPort: spec.HealthCheckPort,
+		Ports: make([]Port, len(spec.Ports)),
 	}
-	slices.SortFunc(h.Conflicts, Socket.Compare)
-	ports := make(map[string]*Port, len(h.Ports))
-	for i, spec := range h.Ports {
+	slices.SortFunc(spec.Conflicts, Socket.Compare)
+	ports := make(map[string]*Port, len(spec.Ports))
+	for i, portSpec := range spec.Ports {
 		port := &service.Ports[i]
-		port.Name, port.Protocol, ports[spec.Name] = spec.Name, spec.Protocol, port
-		for frontend := range service.Frontends(spec) {
-			if _, withheld := slices.BinarySearchFunc(h.Conflicts, frontend.Socket, Socket.Compare); !withheld {
+		port.Name, port.Protocol, ports[portSpec.Name] = portSpec.Name, portSpec.Protocol, port
+		for frontend := range service.Frontends(portSpec) {
+			if _, inConflict := slices.BinarySearchFunc(spec.Conflicts, frontend.Socket, Socket.Compare); !inConflict {
 				port.Frontends = append(port.Frontends, frontend)
 			}
 		}
@@ -138,7 +138,7 @@ func (s Stack) Resolve(family Family) (*Service, error) {
 		}
 	}
 	for i := range service.Ports {
-		service.Ports[i].tidy()
+		service.Ports[i].normalise()
 	}
 	return service, nil
 }
@@ -161,7 +161,7 @@ func (p *Port) add(level Level, e Endpoint) {
 	}
 }
 
-func (p *Port) tidy() {
+func (p *Port) normalise() {
 	for _, list := range [...]*[]netip.AddrPort{&p.Cluster, &p.Local, &p.StillServing} {
 		slices.SortFunc(*list, netip.AddrPort.Compare)
 		*list = slices.Compact(*list)
@@ -188,6 +188,7 @@ func MergePrefixes(prefixes []netip.Prefix) []netip.Prefix {
 }
 
 // Equal reports whether two Services, either of which may be nil, are the same.
+// The agent skips the write if they are, so it must compare every field.
 func (s *Service) Equal(other *Service) bool {
 	if s == nil || other == nil {
 		return s == other
