@@ -1089,11 +1089,12 @@ func (x *Heartbeat) GetReportPeriod() *durationpb.Duration {
 // ages, so that they do not depend on the node's clock.
 type Report struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The newest revision received on this stream.
+	// The newest revision received on this stream. Replicas do not read it.
 	ReceivedRevision uint64 `protobuf:"varint,1,opt,name=received_revision,json=receivedRevision,proto3" json:"received_revision,omitempty"`
 	// The newest revision of this stream that is in the kernel; 0 for none.
 	AppliedRevision uint64 `protobuf:"varint,2,opt,name=applied_revision,json=appliedRevision,proto3" json:"applied_revision,omitempty"`
-	// The view that is in the kernel.
+	// The view that is in the kernel. Replicas do not read it: they tell whether a
+	// node is in sync from applied_revision and unapplied_age.
 	AppliedDigests *Digests `protobuf:"bytes,3,opt,name=applied_digests,json=appliedDigests,proto3" json:"applied_digests,omitempty"`
 	// The time since the last successful sync; absent before the first.
 	LastSyncAge *durationpb.Duration `protobuf:"bytes,4,opt,name=last_sync_age,json=lastSyncAge,proto3" json:"last_sync_age,omitempty"`
