@@ -71,6 +71,16 @@ func TestKubeProxyThatStartsBeforeTheFirstViewKeepsItsRules(t *testing.T) {
 	m.expectKept(kubeProxyObject, rules, pastTheWait)
 }
 
+func TestKubeProxyWithItsMetricsOnTheNodesIPKeepsItsRules(t *testing.T) {
+	m := newAgentFirst(t, route{proxy.IPTablesNFT, proxy.NFTables})
+	m.kubeProxyFlags = []string{fmt.Sprint("--metrics-bind-address=", m.node.IP[lab.IPv4], ":", proxy.MetricsPort)}
+	m.startKubeProxy()
+	m.expectKept(kubeProxyObject, m.objects(kubeProxyObject), pastTheWait)
+
+	m.must(m.agent.Stop())
+	m.awaitSuccess(m.startCleanup())
+}
+
 func TestWithNoMetricsPortKubeProxyIsFoundOnTheHealthPort(t *testing.T) {
 	const noMetrics = "--metrics-bind-address="
 	m := newAgentFirst(t, route{proxy.IPTablesNFT, proxy.NFTables}, noMetrics)

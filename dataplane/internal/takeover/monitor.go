@@ -162,7 +162,8 @@ func (m *Monitor) observe(ctx context.Context, thorough bool) observation {
 func (m *Monitor) hasView() bool { return m.desired.Origin() == desired.Replica }
 
 func (m *Monitor) probe(ctx context.Context) observation {
-	o := observation{health: healthServer.probe(ctx, m.Addresses.Health), metrics: metricsServer.probe(ctx, m.Addresses.Metrics)}
+	node, _ := m.desired.Stack(state.Unnamed).Node() // the reconciler reports a record that cannot be read
+	o := observation{health: healthServer.probe(ctx, m.Addresses.Health), metrics: metricsServer.probe(ctx, m.Addresses.Metrics, node.Addrs...)}
 	o.process = !o.found(kubeProxy) && processRuns()
 	return o
 }

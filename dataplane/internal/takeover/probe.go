@@ -60,7 +60,8 @@ var (
 
 // probe is the result of asking for one server.
 type probe struct {
-	// configured is at the configured address, and usual at the default one if that differs.
+	// configured is at the configured address. usual is at the default address if
+	// that differs, or is a kube-proxy on the default port of one of the node's IPs.
 	configured, usual holder
 	// url and body are those of kube-proxy's answer, if there was one.
 	url  string
@@ -69,7 +70,7 @@ type probe struct {
 
 func (p probe) found(h holder) bool { return p.configured == h || p.usual == h }
 
-func (s server) probe(ctx context.Context, configured string) (p probe) {
+func (s server) probe(ctx context.Context, configured string, nodeIPs ...netip.Addr) (p probe) {
 	ask := func(address string) holder {
 		h, body := get(ctx, "http://"+address+s.path)
 		if h == foreign && s.recognises(body) {
@@ -83,6 +84,14 @@ func (s server) probe(ctx context.Context, configured string) (p probe) {
 	}
 	if address != "" {
 		p.configured = ask(address)
+	}
+	// A manifest may give kube-proxy each node's own IP, which a shared configuration cannot say.
+	defaultPort := netip.MustParseAddrPort(s.defaultAddress).Port()
+	for _, ip := range nodeIPs {
+		onNode := localAddress(netip.AddrPortFrom(ip, defaultPort).String())
+		if onNode != "" && !p.found(kubeProxy) && ask(onNode) == kubeProxy {
+			p.usual = kubeProxy
+		}
 	}
 	return p
 }

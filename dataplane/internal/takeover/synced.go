@@ -62,7 +62,8 @@ func (m *Monitor) AwaitSynced(ctx context.Context) error {
 // are in the kernel. Otherwise it says what is missing.
 func (c *syncCheck) synced(ctx context.Context) (err error) {
 	var families []state.Family
-	metrics := metricsServer.probe(ctx, c.addresses.Metrics)
+	hostIPs, _ := host.Addresses() // without them, the other addresses are still tried
+	metrics := metricsServer.probe(ctx, c.addresses.Metrics, hostIPs...)
 	if metrics.found(kubeProxy) {
 		families, err = syncedFamilies(ctx, metrics.url)
 	} else {
