@@ -21,12 +21,12 @@ const (
 
 // timeFirstPackets compares each node that was kept with one that has no rules, and
 // then removes them. The difference is the cost of the rules and of conntrack.
-func (c *cluster) timeFirstPackets(ctx context.Context) error {
+func (c *testbed) timeFirstPackets(ctx context.Context) error {
 	if len(c.kept) == 0 {
 		return nil
 	}
 	progress("%s: %s", c.workload.name, firstPacket)
-	bare, bareErr := c.lab.AddNode("bare")
+	bare, bareErr := c.Lab.AddNode("bare")
 	targets, err := c.clusterIPs(ctx)
 	if err := errors.Join(bareErr, err); err != nil {
 		return err
@@ -51,7 +51,7 @@ func (c *cluster) timeFirstPackets(ctx context.Context) error {
 }
 
 // clusterIPs returns those of the workload.
-func (c *cluster) clusterIPs(ctx context.Context) (all []netip.AddrPort, _ error) {
+func (c *testbed) clusterIPs(ctx context.Context) (all []netip.AddrPort, _ error) {
 	list, err := c.api.Client.CoreV1().Services("").List(ctx, metav1.ListOptions{})
 	if err != nil {
 		return nil, err
@@ -72,7 +72,7 @@ func (c *cluster) clusterIPs(ctx context.Context) (all []netip.AddrPort, _ error
 // timeConnects returns the median seconds that connect takes to send a SYN from a
 // node to a random Service. The kernel takes the packet through every rule within
 // that call. It then vanishes on the fabric, with or without rules.
-func (c *cluster) timeConnects(node *lab.Node, targets []netip.AddrPort) (float64, error) {
+func (c *testbed) timeConnects(node *lab.Node, targets []netip.AddrPort) (float64, error) {
 	samples := make([]float64, packetsPerTurn)
 	err := node.Net.Do(func() error {
 		for i := range samples {

@@ -29,7 +29,7 @@ const (
 
 // crowd is one real replica, and simulated agents in this process.
 type crowd struct {
-	*cluster
+	*testbed
 	replica *proxy.ControlPlane
 	agents  simulated.Fleet
 	figures figures
@@ -44,10 +44,10 @@ type arrival struct {
 	at          time.Time
 }
 
-func (c *cluster) measureFleet(ctx context.Context, agents int) (_ fleetResult, err error) {
+func (c *testbed) measureFleet(ctx context.Context, agents int) (_ fleetResult, err error) {
 	// Real agents would not all stop for one garbage collection.
 	defer debug.SetGCPercent(debug.SetGCPercent(200))
-	f := &crowd{cluster: c, figures: figures{}}
+	f := &crowd{testbed: c, figures: figures{}}
 	result := fleetResult{Workload: c.workload.name, Agents: agents, Figures: f.figures}
 	defer func() {
 		f.agents.Stop()
@@ -57,7 +57,7 @@ func (c *cluster) measureFleet(ctx context.Context, agents int) (_ fleetResult, 
 		return result, err
 	}
 	var bundle []byte
-	if f.replica, bundle, err = c.startReplica(ctx); err != nil {
+	if f.replica, bundle, err = c.startSecureReplica(ctx); err != nil {
 		return result, err
 	}
 	for _, step := range []step{
@@ -85,7 +85,7 @@ func (c *cluster) measureFleet(ctx context.Context, agents int) (_ fleetResult, 
 }
 
 // enrol gives each simulated agent a Node and a token.
-func (c *cluster) enrol(ctx context.Context, agents int) error {
+func (c *testbed) enrol(ctx context.Context, agents int) error {
 	var group errgroup.Group
 	group.SetLimit(8)
 	enrolled := len(c.tokens)
@@ -149,8 +149,8 @@ func (f *crowd) observe(ctx context.Context, change func() ([]write, error)) (wr
 	return writes, took, cpu, err
 }
 
-// settle returns once every agent has all that has been written so far.
-func (f *crowd) settle(ctx context.Context) error {
+// awaitWrites returns once every agent has all that has been written so far.
+func (f *crowd) awaitWrites(ctx context.Context) error {
 	_, _, _, err := f.observe(ctx, func() ([]write, error) {
 		w, err := f.update(ctx, f.nextFlip())
 		return []write{w}, err
@@ -182,7 +182,7 @@ func (f *crowd) underChurn(ctx context.Context) error {
 // rollOut replaces each pod of one Service, one write after another.
 func (f *crowd) rollOut(ctx context.Context) error {
 	all := f.pods.back(newService("rolled"), f.rollout)
-	if err := errors.Join(f.api.Apply(ctx, all...), f.settle(ctx)); err != nil {
+	if err := errors.Join(f.api.Apply(ctx, all...), f.awaitWrites(ctx)); err != nil {
 		return err
 	}
 	s := script{Pace: pace{PerSecond: fleetChurnRate, AtOnce: 1}}
@@ -212,7 +212,7 @@ func (f *crowd) rollOut(ctx context.Context) error {
 // reconnect kills the replica and starts it again, and then ends the crowd.
 func (f *crowd) reconnect(ctx context.Context) error {
 	// Light agents that had missed a change would need the whole view again.
-	if err := f.settle(ctx); err != nil {
+	if err := f.awaitWrites(ctx); err != nil {
 		return err
 	}
 	_, peak := memory(f.replica.PID())

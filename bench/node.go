@@ -27,7 +27,7 @@ var errLimit = errors.New("the time limit was reached")
 
 // trial is one proxy on one new node.
 type trial struct {
-	*cluster
+	*testbed
 	node    *lab.Node
 	process *lab.Process
 	result  nodeResult
@@ -41,10 +41,10 @@ type trial struct {
 	hundred *discoveryv1.EndpointSlice
 }
 
-func (c *cluster) measureNode(ctx context.Context, who contender) (_ nodeResult, err error) {
+func (c *testbed) measureNode(ctx context.Context, who contender) (_ nodeResult, err error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	t := &trial{cluster: c, result: nodeResult{Workload: c.workload.name, Contender: who, Figures: figures{}}}
+	t := &trial{testbed: c, result: nodeResult{Workload: c.workload.name, Contender: who, Figures: figures{}}}
 	applied, err := t.prepare(ctx)
 	defer func() { err = errors.Join(err, t.retire(), c.api.Delete(ctx, applied...), c.unflip(ctx)) }()
 	if err != nil {
@@ -92,7 +92,7 @@ func (t *trial) retire() error {
 }
 
 func (t *trial) prepare(ctx context.Context) (applied []objects.Object, err error) {
-	if t.node, err = t.lab.AddNode(fmt.Sprint("node-", len(t.kept))); err != nil {
+	if t.node, err = t.Lab.AddNode(fmt.Sprint("node-", len(t.kept))); err != nil {
 		return nil, err
 	}
 	for i := range t.backers {
@@ -105,7 +105,7 @@ func (t *trial) prepare(ctx context.Context) (applied []objects.Object, err erro
 	if t.workload.probeCompany > 0 {
 		// The Local policy lets a connection find one endpoint among thousands, all of which still need rules.
 		t.target = t.service.NodePort().ExternalLocal().Targets(objects.NodePort, t.node.IP[lab.IPv4])[0]
-		if t.client, err = t.lab.AddHost("client"); err != nil {
+		if t.client, err = t.Lab.AddHost("client"); err != nil {
 			return nil, err
 		}
 	}
@@ -130,7 +130,7 @@ func (t *trial) start(ctx context.Context, who contender) (started time.Time, er
 		t.process, err = proxy.StartKubeProxy(t.node, who.Mode, t.api.Kubeconfig, flags...)
 		return started, err
 	}
-	replica, bundle, err := t.startReplica(ctx)
+	replica, bundle, err := t.startSecureReplica(ctx)
 	if err != nil {
 		return started, err
 	}

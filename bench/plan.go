@@ -130,11 +130,11 @@ func (p plan) runStage(ctx context.Context, s stage, results *results) error {
 		return nil
 	}
 	progress("%s: loading an API server", s.workload.name)
-	c, err := newCluster(ctx, p, s.workload)
+	c, err := newTestbed(ctx, p, s.workload)
 	if err != nil {
 		return err
 	}
-	defer c.lab.Close()
+	defer c.Lab.Close()
 	for _, who := range contenders {
 		progress("%s", nodeTitle(who))
 		result, err := c.measureNode(ctx, who)

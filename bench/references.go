@@ -69,7 +69,7 @@ func rounds(ctx context.Context, streams int, received *atomic.Int64, send func(
 // measureWatches has each watcher on a connection of its own, as kube-proxy's are.
 // They decode nothing, and the API server gets one change at a time, since it
 // could not keep up with the fleet's rate.
-func (c *cluster) measureWatches(ctx context.Context, watchers int, figures figures) error {
+func (c *testbed) measureWatches(ctx context.Context, watchers int, figures figures) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	tlsConfig, err := rest.TLSConfigFor(c.api.Config)
@@ -124,10 +124,10 @@ func countFrames(body io.ReadCloser, count *atomic.Int64) {
 }
 
 // measureBroadcast runs a bare gRPC server, with TLS, in a process of its own.
-func (c *cluster) measureBroadcast(ctx context.Context, streams int, figures figures) error {
+func (c *testbed) measureBroadcast(ctx context.Context, streams int, figures figures) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	host, err := c.lab.AddHost("broadcaster")
+	host, err := c.Lab.AddHost("broadcaster")
 	if err != nil {
 		return err
 	}

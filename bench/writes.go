@@ -40,7 +40,7 @@ func update(ctx context.Context, client kubernetes.Interface, slice *discoveryv1
 	return write{began, version}, err
 }
 
-func (c *cluster) update(ctx context.Context, slice *discoveryv1.EndpointSlice) (write, error) {
+func (c *testbed) update(ctx context.Context, slice *discoveryv1.EndpointSlice) (write, error) {
 	return update(ctx, c.api.Client, slice)
 }
 
@@ -53,7 +53,7 @@ func flip(slice *discoveryv1.EndpointSlice) *discoveryv1.EndpointSlice {
 }
 
 // nextFlip flips each slice of the workload in turn.
-func (c *cluster) nextFlip() *discoveryv1.EndpointSlice {
+func (c *testbed) nextFlip() *discoveryv1.EndpointSlice {
 	slice := flip(c.churnable[0])
 	c.flipped[c.churnable[0]] = !c.flipped[c.churnable[0]]
 	c.churnable = append(c.churnable[1:], c.churnable[0])
@@ -61,7 +61,7 @@ func (c *cluster) nextFlip() *discoveryv1.EndpointSlice {
 }
 
 // unflip puts the workload back as it was, so that whatever is measured next gets the same objects.
-func (c *cluster) unflip(ctx context.Context) error {
+func (c *testbed) unflip(ctx context.Context) error {
 	var restored []objects.Object
 	for slice, flipped := range c.flipped {
 		if flipped {
@@ -79,7 +79,7 @@ type pace struct {
 }
 
 // churnPace keeps one slice's writes in order: it comes up again only after all the others.
-func (c *cluster) churnPace(perSecond rate.Limit) pace {
+func (c *testbed) churnPace(perSecond rate.Limit) pace {
 	return pace{perSecond, max(1, min(32, len(c.churnable)/2))}
 }
 
@@ -108,7 +108,7 @@ func (p pace) writeAll(ctx context.Context, client kubernetes.Interface, next fu
 }
 
 // churn flips endpoints at a steady rate, until the function that it returns is called.
-func (c *cluster) churn(ctx context.Context, perSecond rate.Limit) (stop func() ([]write, error)) {
+func (c *testbed) churn(ctx context.Context, perSecond rate.Limit) (stop func() ([]write, error)) {
 	var (
 		writes []write
 		writer errgroup.Group
@@ -138,7 +138,7 @@ type script struct {
 
 // perform runs a script in a process of its own. In this one, each write would
 // queue behind thousands of simulated agents, and that would count as propagation.
-func (c *cluster) perform(ctx context.Context, s script) (writes []write, _ error) {
+func (c *testbed) perform(ctx context.Context, s script) (writes []write, _ error) {
 	self, err := os.Executable()
 	if err != nil {
 		return nil, err

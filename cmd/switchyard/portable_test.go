@@ -48,6 +48,15 @@ type importer func(path string) *types.Package
 
 func (i importer) Import(path string) (*types.Package, error) { return i(path), nil }
 
+// The demo brings a part of the lab into the command.
+func TestTheCommandLinksNeitherTestingNorTheLabsAPIServer(t *testing.T) {
+	for _, p := range dependencies(t, "linux") {
+		if p.ImportPath == "testing" || p.ImportPath == module+"test/lab/apiserver" {
+			t.Errorf("the command links %s", p.ImportPath)
+		}
+	}
+}
+
 // This checks types from source, which takes seconds. "go vet" would compile
 // some 600 packages for each system, which takes minutes.
 func TestTheCommandCompilesWithoutTheLabOnOtherSystems(t *testing.T) {

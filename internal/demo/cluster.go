@@ -1,16 +1,11 @@
 package demo
 
 import (
-	"bytes"
 	"context"
-	_ "embed"
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
-	"path/filepath"
 	"slices"
-	"text/template"
 	"time"
 
 	"google.golang.org/grpc"
@@ -18,90 +13,51 @@ import (
 
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/cluster"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
-const (
-	podsPerNode    = 2
-	podPort        = 8080
-	answerPatience = 10 * time.Second
-)
+const podsPerNode = 2
 
 var (
 	nodeNames = []string{"node-a", "node-b", "node-c"}
-	service   = netip.AddrPortFrom(lab.ServiceRange.Nth(80)[lab.IPv4], 80)
-
-	//go:embed manifests.yaml.tmpl
-	manifests string
+	service   = netip.AddrPortFrom(lab.ServiceRange.Nth(80)[lab.IPv4], objects.ServicePort)
 )
 
-// cluster is the demo's lab, with a replica and an agent on each node.
-type cluster struct {
+// webCluster is a cluster with one replica, an agent on each node, and the Service web.
+type webCluster struct {
+	*cluster.Cluster
 	nodes []*lab.Node
 	pods  []*lab.Pod // those that the Service has
 
-	manifestFile string
-	replica      *proxy.ControlPlane
-	agents       []*lab.Process
-	inspect      pb.InspectClient
+	replica *proxy.ControlPlane
+	agents  []*lab.Process
+	inspect pb.InspectClient
 }
 
 // startCluster returns once every node forwards the Service.
-func startCluster(ctx context.Context, mode proxy.Mode) (_ *cluster, err error) {
-	l, err := lab.New()
-	if err != nil {
+func startCluster(ctx context.Context, mode proxy.Mode) (_ *webCluster, err error) {
+	c := &webCluster{}
+	if c.Cluster, err = cluster.Start(ctx, cluster.Manifests); err != nil {
 		return nil, err
 	}
-	defer func() {
-		if err != nil {
-			err = errors.Join(err, l.Close())
-		}
-	}()
-	c := &cluster{manifestFile: filepath.Join(l.Dir, "manifests.yaml")}
-	if err := c.addNodes(l); err != nil {
-		return nil, err
+	if err := c.populate(ctx, mode); err != nil {
+		return nil, errors.Join(err, c.Lab.Close())
 	}
-	if err := c.writeManifests(); err != nil {
-		return nil, err
-	}
-	if err := c.startReplica(ctx, l); err != nil {
-		return nil, err
-	}
-	for _, node := range c.nodes {
-		agent, err := proxy.StartAgent(node, mode, []*proxy.ControlPlane{c.replica}, "--cluster-cidr="+lab.PodRange.String())
-		if err != nil {
-			return nil, err
-		}
-		c.agents = append(c.agents, agent)
-	}
-	_, err = c.awaitSync(ctx, make([]*pb.NodeStatus, len(c.nodes)))
-	return c, err
+	return c, nil
 }
 
-func (c *cluster) addNodes(l *lab.Lab) error {
+func (c *webCluster) populate(ctx context.Context, mode proxy.Mode) (err error) {
 	for _, name := range nodeNames {
-		node, err := l.AddNode(name)
-		if err != nil {
+		if err := c.addNode(ctx, name); err != nil {
 			return err
 		}
-		c.nodes = append(c.nodes, node)
-		for range podsPerNode {
-			pod, err := node.AddPod(fmt.Sprint("web-", len(c.pods)+1), podPort)
-			if err != nil {
-				return err
-			}
-			c.pods = append(c.pods, pod)
-		}
 	}
-	return nil
-}
-
-func (c *cluster) startReplica(ctx context.Context, l *lab.Lab) error {
-	host, err := l.AddHost("control-plane")
-	if err != nil {
+	if err := c.applyService(ctx); err != nil {
 		return err
 	}
-	if c.replica, err = proxy.StartControlPlane(host, "--manifests="+c.manifestFile, "--name="+host.Name); err != nil {
+	if c.replica, err = c.StartReplica(ctx, "control-plane", "--name=control-plane"); err != nil {
 		return err
 	}
 	conn, err := grpc.NewClient(c.replica.Address, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy())
@@ -109,30 +65,45 @@ func (c *cluster) startReplica(ctx context.Context, l *lab.Lab) error {
 		return err
 	}
 	c.inspect = pb.NewInspectClient(conn)
-	return c.replica.AwaitReady(ctx)
+	for _, node := range c.nodes {
+		agent, err := proxy.StartAgent(node, mode, []*proxy.ControlPlane{c.replica}, "--cluster-cidr="+lab.PodRange.String())
+		if err != nil {
+			return err
+		}
+		c.agents = append(c.agents, agent)
+	}
+	_, err = c.awaitSync(ctx, make([]*pb.NodeStatus, len(c.nodes)))
+	return err
 }
 
-func (c *cluster) writeManifests() error {
-	var text bytes.Buffer
-	err := template.Must(template.New("manifests").Parse(manifests)).Execute(&text, struct {
-		Nodes   []*lab.Node
-		Pods    []*lab.Pod
-		Service netip.AddrPort
-		PodPort int
-	}{c.nodes, c.pods, service, podPort})
+func (c *webCluster) addNode(ctx context.Context, name string) error {
+	node, err := c.Lab.AddNode(name)
 	if err != nil {
 		return err
 	}
-	draft := c.manifestFile + ".draft"
-	if err := os.WriteFile(draft, text.Bytes(), 0o644); err != nil {
-		return err
+	c.nodes = append(c.nodes, node)
+	for range podsPerNode {
+		pod, err := node.AddPod(fmt.Sprint("web-", len(c.pods)+1), objects.PodPort)
+		if err != nil {
+			return err
+		}
+		c.pods = append(c.pods, pod)
 	}
-	return os.Rename(draft, c.manifestFile)
+	return c.Store.Apply(ctx, objects.Node(node, ""))
+}
+
+// applyService writes the Service, with the cluster's pods as its endpoints.
+func (c *webCluster) applyService(ctx context.Context) error {
+	web := objects.NewService("web").Families(lab.IPv4)
+	web.Spec.ClusterIP = service.Addr().String()
+	web.Spec.ClusterIPs = []string{web.Spec.ClusterIP}
+	web.Spec.Ports[0].Name = "http"
+	return c.Store.Apply(ctx, web.BackedBy(c.pods...)...)
 }
 
 // awaitSync waits until each node is in sync at a later revision than it was
 // before, and returns their statuses in order.
-func (c *cluster) awaitSync(ctx context.Context, before []*pb.NodeStatus) ([]*pb.NodeStatus, error) {
+func (c *webCluster) awaitSync(ctx context.Context, before []*pb.NodeStatus) ([]*pb.NodeStatus, error) {
 	statuses := make([]*pb.NodeStatus, len(c.nodes))
 	for i, node := range c.nodes {
 		err := c.agents[i].Await(ctx, func() error {
@@ -158,11 +129,11 @@ func (c *cluster) awaitSync(ctx context.Context, before []*pb.NodeStatus) ([]*pb
 }
 
 // connect dials the Service from each node in turn, and counts the answers by pod.
-func (c *cluster) connect(times int) (map[string]int, error) {
+func (c *webCluster) connect(times int) (map[string]int, error) {
 	answered := map[string]int{}
 	for i := range times {
 		node := c.nodes[i%len(c.nodes)]
-		result := node.Probe(lab.Target{Protocol: lab.TCP, Address: service}, answerPatience)
+		result := node.Probe(lab.Target{Protocol: lab.TCP, Address: service}, lab.AnswerTimeout)
 		if result.Err != nil {
 			return nil, result.Err
 		}
@@ -180,14 +151,14 @@ type delivery struct {
 
 // removePod takes a pod out of the manifests and, once no node sends it
 // connections, out of the lab.
-func (c *cluster) removePod(ctx context.Context, pod *lab.Pod) ([]delivery, error) {
+func (c *webCluster) removePod(ctx context.Context, pod *lab.Pod) ([]delivery, error) {
 	before, err := c.awaitSync(ctx, make([]*pb.NodeStatus, len(c.nodes)))
 	if err != nil {
 		return nil, err
 	}
 	c.pods = slices.DeleteFunc(slices.Clone(c.pods), func(other *lab.Pod) bool { return other == pod })
 	edited := time.Now()
-	if err := c.writeManifests(); err != nil {
+	if err := c.applyService(ctx); err != nil {
 		return nil, err
 	}
 	after, err := c.awaitSync(ctx, before)
@@ -204,7 +175,7 @@ func (c *cluster) removePod(ctx context.Context, pod *lab.Pod) ([]delivery, erro
 }
 
 // outlast waits for ctx to end, and fails if one of the programs ends first.
-func (c *cluster) outlast(ctx context.Context) error {
+func (c *webCluster) outlast(ctx context.Context) error {
 	processes := append(slices.Clone(c.agents), c.replica.Process)
 	ended := make(chan error, len(processes))
 	for _, process := range processes {

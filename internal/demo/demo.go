@@ -12,7 +12,6 @@ import (
 	"os/signal"
 	"strings"
 	"syscall"
-	"time"
 
 	"github.com/switchyard-proxy/switchyard/test/lab"
 	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
@@ -22,8 +21,6 @@ const (
 	connections = 300
 	// connectionsPerBlock sets the length of the bars.
 	connectionsPerBlock = 3
-	// patience is how long the tour may take on a very busy machine.
-	patience = 3 * time.Minute
 )
 
 // Run gives the tour, and then keeps the cluster up until ctx ends, unless once
@@ -33,7 +30,7 @@ func Run(ctx context.Context, out io.Writer, once bool) error {
 		return err
 	}
 	// One Ctrl-C arrives twice, from the terminal and from outside the sandbox,
-	// and must not be taken for impatience.
+	// and the second must not force an exit.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGINT)
 	grpcListener, httpListener, err := enterSandbox()
 	if err != nil {
@@ -48,7 +45,7 @@ func Run(ctx context.Context, out io.Writer, once bool) error {
 
 // run cleans nothing up: the kernel does, when the sandbox's first process ends.
 func run(ctx context.Context, out io.Writer, once bool, grpcListener, httpListener net.Listener) error {
-	touring, cancel := context.WithTimeout(ctx, patience)
+	touring, cancel := context.WithTimeout(ctx, lab.WaitTimeout)
 	defer cancel()
 	c, err := start(touring, out)
 	if err != nil {
@@ -80,7 +77,7 @@ func run(ctx context.Context, out io.Writer, once bool, grpcListener, httpListen
 
 // start prefers nftables mode, which needs no program. An older kernel may
 // still be able to run iptables mode.
-func start(ctx context.Context, out io.Writer) (*cluster, error) {
+func start(ctx context.Context, out io.Writer) (*webCluster, error) {
 	fmt.Fprintf(out, "Starting a control plane and %d nodes (%s) in throwaway network namespaces.\n", len(nodeNames), proxy.NFTables)
 	c, err := startCluster(ctx, proxy.NFTables)
 	if err == nil || ctx.Err() != nil {
@@ -94,7 +91,7 @@ func start(ctx context.Context, out io.Writer) (*cluster, error) {
 	return startCluster(ctx, mode)
 }
 
-func tour(ctx context.Context, out io.Writer, c *cluster) error {
+func tour(ctx context.Context, out io.Writer, c *webCluster) error {
 	all := c.pods
 	fmt.Fprintf(out, "\nThe nodes open %d connections to the Service web, at %s:\n\n", connections, service)
 	if err := showSpread(out, c, all); err != nil {
@@ -115,7 +112,7 @@ func tour(ctx context.Context, out io.Writer, c *cluster) error {
 	return showSpread(out, c, all)
 }
 
-func showSpread(out io.Writer, c *cluster, pods []*lab.Pod) error {
+func showSpread(out io.Writer, c *webCluster, pods []*lab.Pod) error {
 	answered, err := c.connect(connections)
 	if err != nil {
 		return err

@@ -17,7 +17,6 @@ import (
 	"strings"
 	"syscall"
 	"testing"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -202,7 +201,7 @@ func TestThePrintedLinesWorkUntilCtrlC(t *testing.T) {
 	defer func() { _ = command.Process.Kill() }()
 
 	var output []byte
-	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
+	ctx, cancel := context.WithTimeout(t.Context(), lab.WaitTimeout)
 	defer cancel()
 	harness.Must(t, lab.Poll(ctx, func() error {
 		if output, _ = os.ReadFile(terminal.Name()); !bytes.Contains(output, []byte("Ctrl-C")) {

@@ -30,7 +30,7 @@ func (s *stage) newCrowd() (c crowd) {
 func (s *stage) choices(c crowd, target lab.Target) (servers []string) {
 	s.t.Helper()
 	for _, source := range c {
-		got := s.client.Probe(target.From(source), answerPatience)
+		got := s.client.Probe(target.From(source), lab.AnswerTimeout)
 		s.must(got.Err)
 		servers = append(servers, got.Server)
 	}
@@ -79,12 +79,12 @@ func testAffinity(t *testing.T) {
 	s.sync()
 	wantUnmoved("adding an endpoint")
 	s.must(s.proxy.Restart())
-	s.Settle()
+	s.AwaitSync()
 	wantUnmoved("a restart")
 
 	s.put(service.BackedBy(s.a2, s.b1, s.b2)...)
 	s.sync()
-	s.Settle()
+	s.AwaitSync()
 	for target := range chosen {
 		now := s.choices(crowd, target)
 		for i, before := range chosen[target] {

@@ -14,7 +14,7 @@ import (
 	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
-// Switchyard settles a conflict by a rule. With kube-proxy, either claim may win.
+// Switchyard decides a conflict by a rule. With kube-proxy, either claim may win.
 func testConflicts(t *testing.T) {
 	s := newStage(t)
 	events := s.watchEvents()
@@ -52,7 +52,7 @@ func testConflicts(t *testing.T) {
 	}
 
 	s.Delete(older)
-	s.Settle()
+	s.AwaitSync()
 	s.want("the loser takes over", s.client, harness.Reaches(s.b1), contested...)
 	s.verify()
 }
@@ -65,7 +65,7 @@ func testClaimOnTheAPIServer(t *testing.T) {
 	claim := objects.NewService("claim", objects.Port(lab.TCP, apiserver.Port, objects.PodPort))
 	claim.Spec.ExternalIPs = []string{address.Addr().String()}
 	s.Apply(claim.Slices("main", ready(s.a1))...)
-	s.Settle()
+	s.AwaitSync()
 	s.Apply(claim)
 	s.want("the ClusterIP works", s.caller.Host, harness.Reaches(s.a1), claim.Target(lab.IPv4))
 	s.verify()
@@ -93,5 +93,5 @@ func testClaimOnAReplica(t *testing.T) {
 	s.verify()
 
 	s.must(s.proxy.Restart()) // so that it needs a new connection
-	s.Settle()
+	s.AwaitSync()
 }

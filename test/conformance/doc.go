@@ -2,7 +2,7 @@
 // It runs unchanged on Switchyard and on the real kube-proxy, which checks the
 // expectations themselves:
 //
-//	go test ./test/conformance -proxy=kube-proxy -mode=nftables
+//	go test ./test/conformance -tags integration -proxy=kube-proxy -mode=nftables
 //
 // The flags are -proxy (switchyard, kube-proxy), -mode (iptables-nft,
 // iptables-legacy, nftables, ipvs) and -source (apiserver, manifests). With

@@ -69,7 +69,7 @@ func (s *stage) unallocated() harness.Want {
 	return when(nftables() && hasAPIServer(), harness.Dropped, s.untouched())
 }
 
-func testStrayTraffic(t *testing.T) {
+func testUndefinedPortsAndAddresses(t *testing.T) {
 	s := newStage(t)
 	service := s.service()
 	s.put(service.BackedBy(s.a1)...)

@@ -248,7 +248,7 @@ func testTakenPorts(t *testing.T) {
 	onPurpose(events.want, events.wantNo)(failedBind)
 
 	s.must(errors.Join(release[0](), release[1]()))
-	s.Settle() // kube-proxy tries a Service's port again only when it syncs
+	s.AwaitSync() // kube-proxy tries a Service's port again only when it syncs
 	s.wantServiceHealth("once the port is free", service, 1, true)
 	s.wantProxyHealth("once the port is free", http.MethodGet, true, true)
 }

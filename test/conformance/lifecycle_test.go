@@ -44,7 +44,7 @@ func testLifecycle(t *testing.T) {
 
 	var lasting []*lab.Conn
 	for _, target := range s.targets(service, objects.ClusterIP) {
-		conn, err := s.caller.Connect(target, answerPatience)
+		conn, err := s.caller.Connect(target, lab.AnswerTimeout)
 		s.must(err)
 		defer conn.Close()
 		lasting = append(lasting, conn)
@@ -52,7 +52,7 @@ func testLifecycle(t *testing.T) {
 	s.put(service.BackedBy(s.a2, s.b1, s.b2)...)
 	step("endpoints replaced", harness.Reaches(s.a2, s.b1, s.b2))
 	for _, conn := range lasting {
-		if got := conn.Ask(answerPatience); got.Server != s.a1.Name {
+		if got := conn.Ask(lab.AnswerTimeout); got.Server != s.a1.Name {
 			t.Errorf("an open connection to the removed endpoint: %s", got)
 		}
 	}
@@ -103,7 +103,7 @@ func testRestartWithoutSource(t *testing.T) {
 		return nil
 	})
 	s.must(restore())
-	s.Settle()
+	s.AwaitSync()
 	if tally := traffic.Stop(); tally.Failed > 0 {
 		t.Errorf("across the restart: %s", tally)
 	}

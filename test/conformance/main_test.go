@@ -46,7 +46,7 @@ var groups = []struct {
 	{"LoopbackGuard", false, testLoopbackGuard},
 	{"HostFirewall", false, testHostFirewall},
 	{"InvalidPackets", false, testInvalidPackets},
-	{"StrayTraffic", false, testStrayTraffic},
+	{"UndefinedPortsAndAddresses", false, testUndefinedPortsAndAddresses},
 	{"UDPFlowsFollowEndpoints", true, testUDPFlowsFollowEndpoints},
 	{"UDPFlowsThatStay", false, testUDPFlowsThatStay},
 	{"ProxyHealth", false, testProxyHealth},

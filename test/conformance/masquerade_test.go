@@ -55,7 +55,7 @@ func playMasqueradeBit(t *testing.T, ours, foreign uint32, flags ...string) {
 		kept := 0
 		for i := range uint16(probes) {
 			target.SourcePort = 20000 + i
-			got := s.node.Probe(target, answerPatience)
+			got := s.node.Probe(target, lab.AnswerTimeout)
 			s.must(got.Err)
 			if got.Source.Port() == target.SourcePort {
 				kept++

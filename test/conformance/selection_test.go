@@ -121,7 +121,7 @@ func testBalancing(t *testing.T) {
 	for _, target := range s.targets(service, objects.ClusterIP) {
 		reached := map[string]int{}
 		for range probes {
-			reached[s.caller.Probe(target, answerPatience).Server]++
+			reached[s.caller.Probe(target, lab.AnswerTimeout).Server]++
 		}
 		for _, count := range reached {
 			if count < share-margin || count > share+margin {

@@ -15,9 +15,6 @@ import (
 	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 )
 
-// answerPatience is how long a single probe that should be answered may take.
-const answerPatience = 20 * time.Second
-
 // otherPort is served by pods and by the upstream, beside their usual ports.
 const otherPort = 9090
 
@@ -77,7 +74,7 @@ func (s *stage) start(flags ...string) {
 	s.t.Helper()
 	s.flush()
 	s.proxy = s.StartProxy(s.node, flags...)
-	s.Settle()
+	s.AwaitSync()
 }
 
 // service returns a new Service with every kind of frontend.
@@ -99,7 +96,7 @@ func (s *stage) flush() {
 func (s *stage) sync() {
 	s.t.Helper()
 	s.flush()
-	s.Settle()
+	s.AwaitSync()
 }
 
 // targets returns every port of a frontend, in both families.

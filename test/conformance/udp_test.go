@@ -97,7 +97,7 @@ func testUDPFlowsFollowEndpoints(t *testing.T) {
 	step("another target port", last, service.BackedBy(s.a1)...)
 
 	s.Delete(service.Backed()...)
-	s.Settle()
+	s.AwaitSync()
 	s.wantFlows("the Service deleted", toNodePort, when(ipvs(), refusal, onPurpose(refusal, last)))
 	s.wantFlows("the Service deleted", toExternal, when(ipvs(), untouched, onPurpose(untouched, last)))
 
@@ -132,10 +132,10 @@ func testUDPFlowsThatStay(t *testing.T) {
 	s.must(s.remote.Serve(number))
 	bystander := lab.UDP.To(s.remote.IP[lab.IPv4], number)
 	bystander.Mark = defaultMasqueradeMark
-	unrelated, err := s.node.Connect(bystander, answerPatience)
+	unrelated, err := s.node.Connect(bystander, lab.AnswerTimeout)
 	s.must(err)
 	defer unrelated.Close()
-	before := unrelated.Ask(answerPatience)
+	before := unrelated.Ask(lab.AnswerTimeout)
 	s.must(before.Err)
 	for _, flows := range [][]flow{toServing, toWitness, overTCP} {
 		s.wantFlows("at first", flows, answerOf(s.b1))
@@ -148,11 +148,11 @@ func testUDPFlowsThatStay(t *testing.T) {
 	s.put(witness.BackedBy(s.b2)...)
 	s.sync()
 	s.wantFlows("the witness", toWitness, answerOf(s.b2))
-	s.Settle()
+	s.AwaitSync()
 
 	s.wantFlows("a TCP connection", overTCP, answerOf(s.b1))
 	s.wantFlows("an endpoint that still serves", toServing, answerOf(when(ipvs(), s.b2, s.b1))) // IPVS drains only TCP
-	after := unrelated.Ask(answerPatience)
+	after := unrelated.Ask(lab.AnswerTimeout)
 	s.must(after.Err)
 	if survived, want := after.Source == before.Source, onPurpose(true, false); survived != want {
 		t.Errorf("an unrelated flow came from %s and then %s; want it to survive: %t", before.Source, after.Source, want)

@@ -17,6 +17,7 @@ import (
 	"github.com/google/go-cmp/cmp/cmpopts"
 
 	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
 )
 
 var screenshots = flag.String("screenshots", "", "a folder to save pictures of the page in")
@@ -65,7 +66,7 @@ func (b browser) in(t testing.TB) browser { return browser{t, b.ctx} }
 
 func (b browser) do(steps ...chromedp.Action[chromedp.Void]) {
 	b.t.Helper()
-	ctx, cancel := context.WithTimeout(b.ctx, patience)
+	ctx, cancel := context.WithTimeout(b.ctx, lab.WaitTimeout)
 	defer cancel()
 	harness.Must(b.t, chromedp.Do(ctx, steps...))
 }

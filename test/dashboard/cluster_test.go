@@ -28,17 +28,14 @@ func TestMain(m *testing.M) { netns.Main(m) }
 
 var fleetSize = flag.Int("nodes", 5000, "the size of the large fleet; at least 100")
 
-// patience allows for thousands of agents, two replicas and a browser on a busy machine.
-const patience = 2 * time.Minute
-
 func eventually(t testing.TB, try func() error) {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), lab.WaitTimeout)
 	defer cancel()
 	harness.Must(t, lab.Poll(ctx, func() error {
 		err := try()
 		if err != nil {
-			time.Sleep(200 * time.Millisecond) // a try can cost a census
+			time.Sleep(200 * time.Millisecond) // a try can make the replica list the whole fleet
 		}
 		return err
 	}))
@@ -147,7 +144,7 @@ func (c *cluster) change() {
 func (c *cluster) startAgents(count int) {
 	c.t.Helper()
 	const batch = 500
-	ctx, cancel := context.WithTimeout(c.t.Context(), 3*patience)
+	ctx, cancel := context.WithTimeout(c.t.Context(), lab.StartTimeout)
 	defer cancel()
 	for first := 0; first < count; first += batch {
 		var fleet simulated.Fleet

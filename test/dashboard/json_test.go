@@ -19,7 +19,7 @@ import (
 	"github.com/switchyard-proxy/switchyard/test/lab/simulated"
 )
 
-var client = &http.Client{Timeout: patience}
+var client = &http.Client{Timeout: lab.WaitTimeout}
 
 // get decodes the answer into value, unless that is nil.
 func (r *replica) get(path string, value any) error {

@@ -156,7 +156,7 @@ func TestAgentFollowsItsFile(t *testing.T) {
 	}
 	write("mode: userspace")
 	awaitLog("carrying on with the old one")
-	c.Settle()
+	c.AwaitSync()
 	write("iptables: {masqueradeAll: true}")
 	awaitLog("exiting to be restarted")
 	harness.Must(t, agent.Restart())

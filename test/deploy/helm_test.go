@@ -18,7 +18,7 @@ import (
 
 // startAPIServer starts a cluster with nothing else in it.
 func startAPIServer(t *testing.T) *apiserver.Server {
-	return harness.New(t, harness.Options{Proxy: harness.KubeProxy}).API
+	return harness.New(t, harness.Options{Replicas: harness.NoReplicas}).API
 }
 
 // helm runs a verb on the release in a cluster.

@@ -68,7 +68,7 @@ func (s *stage) peakMegabytes(process *lab.Process) int {
 func TestACrowdReturnsToOneReplicaAndThenSpreads(t *testing.T) {
 	s := newSolitaryStage(t, harness.Manifests)
 	s.mode = proxy.NFTables // the quickest to load, and the kernel is not the point
-	s.addServices(1000, s.AddFakePods("farm", s.node))
+	s.addServices(1000, s.AddFakePods("fake-pods", s.node))
 	replicas := s.startReplicas(2, direct)
 	s.startAgent()
 	fleet := s.startFleet(manyAgents, simulated.Options{})
@@ -143,21 +143,21 @@ func wideService(name string, ports int) *objects.Service {
 // little to be compressed.
 type ballast struct {
 	service *objects.Service
-	farm    *harness.FakePods
+	fakes   *harness.FakePods
 	round   int
 }
 
 const ballastEndpoints = 40
 
 func (s *stage) newBallast() *ballast {
-	b := &ballast{service: wideService("ballast", 16), farm: s.AddFakePods("farm")}
+	b := &ballast{service: wideService("ballast", 16), fakes: s.AddFakePods("fake-pods")}
 	s.Apply(b.service)
 	return b
 }
 
 func (b *ballast) next() []objects.Object {
 	b.round++
-	return b.service.Slices("main", b.farm.Endpoints(b.round%1000*ballastEndpoints, ballastEndpoints)...)
+	return b.service.Slices("main", b.fakes.Endpoints(b.round%1000*ballastEndpoints, ballastEndpoints)...)
 }
 
 func TestAgentsThatStopReadingCostBoundedMemory(t *testing.T) {
@@ -179,8 +179,8 @@ func TestAgentsThatStopReadingCostBoundedMemory(t *testing.T) {
 		select {
 		case size := <-updates:
 			return size
-		case <-time.After(time.Minute):
-			t.Fatal("an agent that reads was sent nothing for a minute")
+		case <-time.After(lab.WaitTimeout):
+			t.Fatal("an agent that reads was sent nothing")
 			return 0
 		}
 	}
@@ -210,7 +210,7 @@ func TestAgentsThatStopReadingCostBoundedMemory(t *testing.T) {
 func TestHugeServicesNeedNoRaisedLimits(t *testing.T) {
 	s := newStage(t, harness.Manifests)
 	s.mode = proxy.NFTables // the quickest to load, and the kernel is not the point
-	farm := s.AddFakePods("farm", s.node)
+	fakes := s.AddFakePods("fake-pods", s.node)
 	var all []objects.Object
 	var checks []harness.Check
 	endpoints := len(lab.Families) // web's
@@ -218,10 +218,10 @@ func TestHugeServicesNeedNoRaisedLimits(t *testing.T) {
 		service := wideService(fmt.Sprint("huge-", i), size[0])
 		all, endpoints = append(all, service), endpoints+size[0]*size[1]
 		for first := 0; first < size[1]; first += 100 {
-			all = append(all, service.Slices(fmt.Sprint(first), farm.Endpoints(first, 100)...)...)
+			all = append(all, service.Slices(fmt.Sprint(first), fakes.Endpoints(first, 100)...)...)
 		}
 		targets := service.Targets(objects.ClusterIP, s.node.IP[lab.IPv4])
-		checks = append(checks, harness.Check{From: s.client, To: targets[len(targets)-1], Want: harness.ReachesHost(farm.Host)})
+		checks = append(checks, harness.Check{From: s.client, To: targets[len(targets)-1], Want: harness.ReachesHost(fakes.Host)})
 	}
 	s.applyInBulk(all)
 	replica := s.startReplicas(1, direct)[0]

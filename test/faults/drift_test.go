@@ -66,7 +66,7 @@ func (s *stage) flushEverything() {
 const (
 	driftRepairs = "switchyard_agent_drift_repairs_total"
 	// Audits that are slow, as on a busy machine, come up to five minutes apart.
-	repairPatience = 6 * time.Minute
+	repairTimeout = 6 * time.Minute
 )
 
 func TestDriftHealsAndIsCounted(t *testing.T) {
@@ -81,7 +81,7 @@ func TestDriftHealsAndIsCounted(t *testing.T) {
 				s.startAgent()
 			}
 			heals := func(when string, count float64) {
-				// Frozen, the agent cannot mend the damage before it is seen to be real.
+				// Frozen, the agent cannot repair the damage before it is seen to be real.
 				s.freeze(s.agent)
 				damage.do(s)
 				if damage.name == "FlushEverything" && count == 1 {
@@ -91,7 +91,7 @@ func TestDriftHealsAndIsCounted(t *testing.T) {
 				s.expectUnanswered(s.client, s.web.Target(lab.IPv4))
 				s.must(s.agent.Thaw())
 				s.timed("healing "+when, func() {
-					ctx, cancel := context.WithTimeout(t.Context(), repairPatience)
+					ctx, cancel := context.WithTimeout(t.Context(), repairTimeout)
 					defer cancel()
 					s.must(lab.Poll(ctx, func() error { return s.client.Probe(s.web.Target(lab.IPv4), glance).Err }))
 				})

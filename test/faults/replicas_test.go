@@ -32,11 +32,11 @@ func TestAChangeSurvivesTheDeathOfEitherReplica(t *testing.T) {
 
 func TestAnAgentThatIsUpToDateMovesForAlmostNothing(t *testing.T) {
 	s := newStage(t, harness.Manifests)
-	farm := s.AddFakePods("farm", s.node)
-	last := s.addServices(manyServices, farm)
+	fakes := s.AddFakePods("fake-pods", s.node)
+	last := s.addServices(manyServices, fakes)
 	s.startReplicas(2, direct)
 	s.startAgent()
-	s.Expect(s.client, last.Target(lab.IPv4), harness.ReachesHost(farm.Host))
+	s.Expect(s.client, last.Target(lab.IPv4), harness.ReachesHost(fakes.Host))
 	current, others := s.following()
 	onTheWire := func() uint64 {
 		n, err := s.node.BytesReceived()

@@ -10,6 +10,7 @@ import (
 
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
 	"github.com/switchyard-proxy/switchyard/test/lab/simulated"
 )
 
@@ -18,15 +19,15 @@ func TestTheFleetViewTellsEachConditionOfAnAgent(t *testing.T) {
 	fleet := harness.Inspect(t, s.startReplicas(1, direct)[0].Address)
 	agent := simulated.Start(t.Context(), simulated.Options{Node: s.node.Name, Replicas: s.addresses()})
 	defer agent.Stop()
-	confirms := func(patience time.Duration) bool {
-		response, err := fleet.Wait(t.Context(), &pb.WaitRequest{Service: "default/web", Timeout: durationpb.New(patience)})
+	confirms := func(timeout time.Duration) bool {
+		response, err := fleet.Wait(t.Context(), &pb.WaitRequest{Service: "default/web", Timeout: durationpb.New(timeout)})
 		s.must(err)
 		return response.GetDone()
 	}
 	recovers := func() {
 		agent.Set(simulated.Condition{})
 		fleet.AwaitState(s.node.Name, pb.NodeState_NODE_STATE_IN_SYNC)
-		if !confirms(time.Minute) {
+		if !confirms(lab.AnswerTimeout) {
 			t.Error("a healthy agent did not confirm a barrier")
 		}
 	}

@@ -98,14 +98,11 @@ func (s *stage) startReplicas(count int, kind replicaKind) []*replica {
 	s.replicas = nil
 	for _, host := range hosts {
 		r, flags := &replica{}, []string{"--name=" + host.Name}
-		switch {
-		case kind == gated:
+		if kind == gated {
 			r.gate = newGate(s.t, host, s.API)
 			flags = append(flags, "--master="+r.gate.url)
-		case s.API != nil:
-			flags = append(flags, "--kubeconfig="+s.API.Kubeconfig)
-		default:
-			flags = append(flags, "--manifests="+s.Store.(*objects.Manifests).Dir)
+		} else {
+			flags = append(flags, s.Store.SourceFlag())
 		}
 		if kind != discovered {
 			flags = append(flags, "--peers="+strings.Join(peers, ","))
@@ -339,12 +336,12 @@ func (s *stage) applyInBulk(all []objects.Object) {
 }
 
 // addServices adds IPv4 Services of five endpoints each, and returns the last.
-func (s *stage) addServices(count int, farm *harness.FakePods) (last *objects.Service) {
+func (s *stage) addServices(count int, fakes *harness.FakePods) (last *objects.Service) {
 	s.t.Helper()
 	var all []objects.Object
 	for i := range count {
 		last = objects.NewService(fmt.Sprint("bulk-", i)).Families(lab.IPv4)
-		all = append(all, last.Backed(farm.Endpoints(5*i, 5)...)...)
+		all = append(all, last.Backed(fakes.Endpoints(5*i, 5)...)...)
 	}
 	s.applyInBulk(all)
 	return last

@@ -37,7 +37,7 @@ type guarded struct {
 
 func newGuarded(t *testing.T) guarded {
 	// Naming kube-proxy keeps the harness from starting replicas of its own.
-	g := guarded{stage: stage{harness.New(t, harness.Options{Proxy: harness.KubeProxy}), t}}
+	g := guarded{stage: stage{harness.New(t, harness.Options{Replicas: harness.NoReplicas}), t}}
 	g.node = g.AddNode("node-a")
 	own := g.account("switchyard-controlplane", trust.Audience, may("switchyard-proxy.github.io", "replicas", "get"))
 	var err error

@@ -73,20 +73,20 @@ func TestAgentsAndPeersOutlastTheDeletionOfTheSlices(t *testing.T) {
 	i.Apply(ownService(), listing(one))
 	first := i.startReplica(one, "pod-1")
 	agent := i.startAgent(node)
-	i.Settle()
+	i.AwaitSync()
 	second := i.startReplica(two, "pod-2")
 	i.Apply(listing(one, two))
-	i.Settle()
+	i.AwaitSync()
 
 	i.Delete(ownService(), listing())
-	i.Settle()
+	i.AwaitSync()
 	harness.Eventually(t, func() error {
 		return i.switchyard("status", "--control-plane="+second.Address).check(well, "Healthy: 1 node, 2 replicas")
 	})
 	harness.Must(t, agent.Stop())
 	harness.Must(t, first.Kill())
 	i.startAgent(node)
-	i.Settle()
+	i.AwaitSync()
 }
 
 func TestStatusWaitsThroughAFreshInstall(t *testing.T) {

@@ -39,7 +39,7 @@ func (i install) startAgent(node *lab.Node) *lab.Process {
 func (i install) awaitEntries(want ...string) {
 	i.t.Helper()
 	slices.Sort(want)
-	ctx, cancel := context.WithTimeout(i.t.Context(), 2*time.Minute)
+	ctx, cancel := context.WithTimeout(i.t.Context(), lab.WaitTimeout)
 	defer cancel()
 	harness.Must(i.t, lab.Poll(ctx, func() error {
 		list, err := i.API.Client.DiscoveryV1().EndpointSlices(systemNamespace).List(ctx, metav1.ListOptions{LabelSelector: "endpointslice.kubernetes.io/managed-by=switchyard"})

@@ -22,10 +22,10 @@ func TestSnapshotsCanBeCompared(t *testing.T) {
 	const endpoints = 5000 // more than one message holds
 	s := newStage(t, harness.Manifests, 1)
 	here, there := s.AddNode("here"), s.AddNode("there")
-	pod, farm := s.AddPod(here, "a"), s.AddFakePods("farm")
+	pod, fakes := s.AddPod(here, "a"), s.AddFakePods("fake-pods")
 	web, huge := objects.NewService("web").Families(lab.IPv4).LoadBalancer("192.0.2.0/24").ExternalLocal(), objects.NewService("huge").Families(lab.IPv4)
 	huge.Namespace = "bulk"
-	s.Apply(append(web.BackedBy(pod), huge.Backed(farm.Endpoints(0, endpoints)...)...)...)
+	s.Apply(append(web.BackedBy(pod), huge.Backed(fakes.Endpoints(0, endpoints)...)...)...)
 	s.join(here, proxy.NFTables, 0)
 
 	// The agent may have joined before the replica had read the last file.

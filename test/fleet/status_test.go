@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/google/go-cmp/cmp"
 
@@ -30,7 +29,7 @@ func roll(fleet *pb.ListNodesResponse) (lines []string) {
 // half minute that a replica gives a silent agent.
 func (s stage) awaitRoll(replica int, want ...string) {
 	s.t.Helper()
-	ctx, cancel := context.WithTimeout(s.t.Context(), 2*time.Minute)
+	ctx, cancel := context.WithTimeout(s.t.Context(), lab.WaitTimeout)
 	defer cancel()
 	fleet := harness.Inspect(s.t, s.ControlPlanes[replica].Address)
 	harness.Must(s.t, lab.Poll(ctx, func() error {

@@ -6,19 +6,16 @@ package harness
 
 import (
 	"context"
+	"errors"
 	"fmt"
-	"path/filepath"
 	"testing"
-	"time"
 
 	"github.com/switchyard-proxy/switchyard/test/lab"
 	"github.com/switchyard-proxy/switchyard/test/lab/apiserver"
+	"github.com/switchyard-proxy/switchyard/test/lab/cluster"
 	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
-
-// startTimeout allows for an API server on an emulated processor.
-const startTimeout = 10 * time.Minute
 
 const logLines = 40
 
@@ -41,8 +38,7 @@ type started struct {
 // base is the part of a cluster that tests can share.
 type base struct {
 	Options
-	Lab   *lab.Lab
-	Store objects.Store
+	*cluster.Cluster
 	// API is nil when the source is manifests.
 	API *apiserver.Server
 	// ControlPlanes is empty when the proxy is kube-proxy.
@@ -60,68 +56,35 @@ func New(t testing.TB, options Options) *Cluster {
 	return b.bind(t)
 }
 
-func newBase(options Options) (*base, error) {
+func newBase(options Options) (_ *base, err error) {
 	b := &base{Options: options.withDefaults()}
-	err := b.validate()
-	if err != nil {
+	if err := b.validate(); err != nil {
 		return nil, err
 	}
-	if b.Lab, err = lab.New(); err != nil {
-		return nil, err
-	}
-	ctx, cancel := context.WithTimeout(context.Background(), startTimeout)
+	ctx, cancel := context.WithTimeout(context.Background(), lab.StartTimeout)
 	defer cancel()
-	if err := b.start(ctx); err != nil {
-		_ = b.Lab.Close() // the first error is the one to read
+	if b.Cluster, err = cluster.Start(ctx, sources[b.Source]); err != nil {
 		return nil, err
+	}
+	b.API, _ = b.Store.(*apiserver.Server)
+	if err := errors.Join(b.beacon.start(b.Lab), b.startReplicas(ctx)); err != nil {
+		return nil, errors.Join(err, b.Lab.Close())
 	}
 	return b, nil
 }
 
-func (b *base) start(ctx context.Context) error {
-	if err := b.beacon.start(b.Lab); err != nil {
-		return err
-	}
-	sourceFlag, err := b.startSource(ctx)
-	if err != nil || b.Proxy != Switchyard {
-		return err
+func (b *base) startReplicas(ctx context.Context) error {
+	if b.Proxy != Switchyard {
+		return nil
 	}
 	for i := range b.Replicas {
-		host, err := b.Lab.AddHost(fmt.Sprint("control-plane-", i+1))
+		replica, err := b.StartReplica(ctx, fmt.Sprint("control-plane-", i+1))
 		if err != nil {
-			return err
-		}
-		replica, err := proxy.StartControlPlane(host, sourceFlag)
-		if err != nil {
-			return err
-		}
-		if err := replica.AwaitReady(ctx); err != nil {
 			return err
 		}
 		b.ControlPlanes = append(b.ControlPlanes, replica)
 	}
 	return nil
-}
-
-// startSource returns the flag that points a control plane at the source.
-func (b *base) startSource(ctx context.Context) (string, error) {
-	if b.Source == Manifests {
-		manifests, err := objects.NewManifests(filepath.Join(b.Lab.Dir, "manifests"))
-		if err != nil {
-			return "", err
-		}
-		b.Store = manifests
-		return "--manifests=" + manifests.Dir, nil
-	}
-	host, err := b.Lab.AddHost("api-server")
-	if err != nil {
-		return "", err
-	}
-	if b.API, err = apiserver.Start(ctx, host); err != nil {
-		return "", err
-	}
-	b.Store = b.API
-	return "--kubeconfig=" + b.API.Kubeconfig, nil
 }
 
 func (b *base) bind(t testing.TB) *Cluster {
@@ -205,7 +168,7 @@ func (c *Cluster) AddUpstream(name string, node *lab.Node, ports ...uint16) *lab
 	return upstream
 }
 
-// StartProxy starts the cluster's proxy on a node. It does not wait: see [Cluster.Settle].
+// StartProxy starts the cluster's proxy on a node. It does not wait: see [Cluster.AwaitSync].
 func (c *Cluster) StartProxy(node *lab.Node, flags ...string) *lab.Process {
 	c.t.Helper()
 	return c.StartProxyAs(c.Proxy, c.Mode, node, flags...)
@@ -223,8 +186,8 @@ func (c *Cluster) StartProxyAs(program Proxy, mode proxy.Mode, node *lab.Node, f
 		err = errNoAPIServer
 	default:
 		// Its default, a second between syncs, would only slow tests down.
-		brisk := []string{"--iptables-min-sync-period=100ms", "--ipvs-min-sync-period=100ms"}
-		process, err = proxy.StartKubeProxy(node, mode, c.API.Kubeconfig, append(brisk, flags...)...)
+		shortPause := []string{"--iptables-min-sync-period=100ms", "--ipvs-min-sync-period=100ms"}
+		process, err = proxy.StartKubeProxy(node, mode, c.API.Kubeconfig, append(shortPause, flags...)...)
 	}
 	Must(c.t, err)
 	c.running[node] = started{process, mode}

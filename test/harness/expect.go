@@ -3,31 +3,32 @@ package harness
 import (
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
 	"strings"
 	"sync"
-	"testing"
 	"time"
 
 	"github.com/switchyard-proxy/switchyard/test/lab"
 )
 
-const (
-	// answerPatience is long enough for a busy machine, and Silence is how long
-	// nothing must come back for a probe to count as dropped.
-	answerPatience = 3 * time.Second
-	Silence        = time.Second
+// With one server too many beside n, 16n probes miss it once in 65,000 rounds at
+// worst. Fewer are enough where the servers take turns, as in IPVS.
+var leastProbesPerServer = flag.Int("probes", 16, "how many probes a check sends for each server that it wants")
 
-	// With one server too many beside n, 16n probes miss it once in 65,000
-	// rounds at worst; -short settles for 4n. A wanted one is as good as never
-	// missed by 64n.
-	leastProbesPerServer = 16
-	shortProbesPerServer = 4
-	mostProbesPerServer  = 64
-	probesPerFailure     = 4
+const (
+	// probeTimeout is short, because a probe that comes before the rules is lost,
+	// and a check that fails is tried again.
+	probeTimeout = 3 * time.Second
+	// Silence is how long nothing must come back for a probe to count as dropped.
+	Silence = time.Second
+
+	// After this many probes for each server, a wanted one is as good as never missed.
+	mostProbesPerServer = 64
+	probesPerFailure    = 4
 
 	// parallelChecks bounds the checks that keep a processor busy.
 	parallelChecks = 32
@@ -133,15 +134,12 @@ func (c Check) tryReaching() error {
 			unseen[server.Name] = true
 		}
 	}
-	least := leastProbesPerServer
-	if testing.Short() {
-		least = shortProbesPerServer
-	}
+	least := *leastProbesPerServer
 	for sent := 0; sent < least*len(servers) || len(unseen) > 0; sent++ {
 		if sent == mostProbesPerServer*len(servers) {
 			return fmt.Errorf("%d probes never reached %v, want %v", sent, slices.Sorted(maps.Keys(unseen)), servers)
 		}
-		got := c.From.Probe(c.To, answerPatience)
+		got := c.From.Probe(c.To, probeTimeout)
 		i := slices.IndexFunc(servers, func(server *lab.Pod) bool { return server.Name == got.Server })
 		switch {
 		case i < 0:
@@ -157,7 +155,7 @@ func (c Check) tryReaching() error {
 }
 
 func (c Check) tryFailing() error {
-	wait := answerPatience
+	wait := probeTimeout
 	if c.Want.outcome == lab.Dropped {
 		wait = Silence
 	}
@@ -182,9 +180,9 @@ func (c *Cluster) Expect(from *lab.Host, to lab.Target, want Want) {
 }
 
 // ExpectAll waits until each check has had a round of probes with nothing
-// amiss, and ends the test if some have not within -patience. What also holds
+// amiss, and ends the test if some have not within -wait-timeout. What also holds
 // before a proxy has acted, such as a drop, proves something only after
-// [Cluster.Settle].
+// [Cluster.AwaitSync].
 func (c *Cluster) ExpectAll(checks ...Check) {
 	c.t.Helper()
 	Must(c.t, Verify(c.t.Context(), checks...))
@@ -194,7 +192,7 @@ func (c *Cluster) ExpectAll(checks ...Check) {
 func Verify(ctx context.Context, checks ...Check) error {
 	pending, _ := tryAll(checks)
 	// The clock starts now, so that a slow machine still gets a second round.
-	ctx, cancel := context.WithTimeout(ctx, *patience)
+	ctx, cancel := context.WithTimeout(ctx, *waitTimeout)
 	defer cancel()
 	return lab.Poll(ctx, func() error {
 		var errs []error

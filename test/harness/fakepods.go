@@ -15,24 +15,24 @@ type FakePods struct {
 	addresses lab.Prefixes
 }
 
-// AddFakePods adds a farm that the nodes, and their pods, can reach.
+// AddFakePods adds fake pods that the nodes, and their pods, can reach.
 func (c *Cluster) AddFakePods(name string, nodes ...*lab.Node) *FakePods {
 	c.t.Helper()
 	host := c.AddHost(name)
 	number := 100 + host.IP[lab.IPv4].As4()[3]%100
-	farm := &FakePods{Host: host, addresses: lab.Prefixes{
+	fakes := &FakePods{Host: host, addresses: lab.Prefixes{
 		netip.MustParsePrefix(fmt.Sprintf("10.%d.0.0/16", number)), netip.MustParsePrefix(fmt.Sprintf("fd00:%d::/112", number)),
 	}}
-	Must(c.t, farm.Own(farm.addresses))
-	Must(c.t, farm.Serve(objects.PodPort))
+	Must(c.t, fakes.Own(fakes.addresses))
+	Must(c.t, fakes.Serve(objects.PodPort))
 	for _, node := range nodes {
-		Must(c.t, node.Route(farm.addresses, host))
-		Must(c.t, farm.Route(node.PodRange, node.Host))
+		Must(c.t, node.Route(fakes.addresses, host))
+		Must(c.t, fakes.Route(node.PodRange, node.Host))
 	}
-	return farm
+	return fakes
 }
 
-// Endpoints returns count ready endpoints, of the farm's 65,000, from the given one on.
+// Endpoints returns count ready endpoints, of 65,000, from the given one on.
 func (f *FakePods) Endpoints(first, count int) []objects.Endpoint {
 	endpoints := make([]objects.Endpoint, count)
 	for i := range endpoints {

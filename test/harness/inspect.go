@@ -20,8 +20,8 @@ import (
 	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
-// callPatience bounds one call, so that a frozen replica cannot hang a test.
-const callPatience = 20 * time.Second
+// callTimeout ends a call to a frozen replica, so that the test can try again.
+const callTimeout = 20 * time.Second
 
 // Inspector is a client of one replica's Inspect service, bound to one test.
 type Inspector struct {
@@ -35,7 +35,7 @@ type Inspector struct {
 // outlasts restarts of the replica.
 func Inspect(t testing.TB, address string) *Inspector {
 	t.Helper()
-	eager := grpc.ConnectParams{Backoff: backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 2, MaxDelay: time.Second}, MinConnectTimeout: callPatience}
+	eager := grpc.ConnectParams{Backoff: backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 2, MaxDelay: time.Second}, MinConnectTimeout: callTimeout}
 	conn, err := grpc.NewClient("passthrough:///"+address,
 		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(), grpc.WithConnectParams(eager))
 	Must(t, err)
@@ -45,7 +45,7 @@ func Inspect(t testing.TB, address string) *Inspector {
 
 // Nodes returns every page of ListNodes.
 func (i *Inspector) Nodes() (nodes []*pb.NodeStatus, _ error) {
-	ctx, cancel := context.WithTimeout(i.t.Context(), callPatience)
+	ctx, cancel := context.WithTimeout(i.t.Context(), callTimeout)
 	defer cancel()
 	for token := ""; ; {
 		page, err := i.ListNodes(ctx, &pb.ListNodesRequest{PageToken: token})

@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/switchyard-proxy/switchyard/test/lab/apiserver"
+	"github.com/switchyard-proxy/switchyard/test/lab/cluster"
 	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
@@ -27,6 +29,8 @@ const (
 	APIServer Source = "apiserver"
 	Manifests Source = "manifests"
 )
+
+var sources = map[Source]cluster.Source{APIServer: apiserver.Source(), Manifests: cluster.Manifests}
 
 var errNoAPIServer = errors.New("kube-proxy cannot read manifests: it needs an API server")
 

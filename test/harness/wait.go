@@ -12,7 +12,7 @@ import (
 	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
-var patience = flag.Duration("patience", 30*time.Second, "how long to wait for something that should happen")
+var waitTimeout = flag.Duration("wait-timeout", lab.WaitTimeout, "how long to wait for something that should happen")
 
 // Must ends the test if there is an error.
 func Must(t testing.TB, err error) {
@@ -22,11 +22,11 @@ func Must(t testing.TB, err error) {
 	}
 }
 
-// Eventually polls try until it returns nil. After the time given by -patience
+// Eventually polls try until it returns nil. After the time given by -wait-timeout
 // it ends the test with try's last error.
 func Eventually(t testing.TB, try func() error) {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), *patience)
+	ctx, cancel := context.WithTimeout(t.Context(), *waitTimeout)
 	defer cancel()
 	Must(t, lab.Poll(ctx, try))
 }
@@ -55,11 +55,11 @@ func (b *beacon) advance() []objects.Object {
 	return b.service.Backed(objects.Endpoint{IP: b.host.IP})
 }
 
-// Settle waits until the Services and slices applied so far are in the kernel
+// AwaitSync waits until the Services and slices applied so far are in the kernel
 // of the given nodes, or else of all whose proxy is running. It changes the
 // beacon and waits for packets to show it, so it needs nothing from the proxy.
 // It does not cover changes to Nodes, nor what a proxy does after writing rules.
-func (c *Cluster) Settle(nodes ...*lab.Node) {
+func (c *Cluster) AwaitSync(nodes ...*lab.Node) {
 	c.t.Helper()
 	if len(nodes) == 0 {
 		for node, process := range c.running {
@@ -81,7 +81,7 @@ func (c *Cluster) Settle(nodes ...*lab.Node) {
 func (c *Cluster) awaitBeacon(nodes []*lab.Node) {
 	c.t.Helper()
 	Must(c.t, c.Store.Apply(c.t.Context(), c.beacon.advance()...))
-	ctx, cancel := context.WithTimeout(c.t.Context(), *patience*2)
+	ctx, cancel := context.WithTimeout(c.t.Context(), *waitTimeout*2)
 	defer cancel()
 	for _, node := range nodes {
 		process, exists := c.running[node]

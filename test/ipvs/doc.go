@@ -2,7 +2,7 @@
 // schedulers, binding addresses, sharing the kernel's table, and host settings.
 // They need a kernel with IPVS, so they carry the build tag fullkernel:
 //
-//	go test -tags fullkernel -exec "$PWD/scripts/with-ipvs-kernel" ./test/ipvs
+//	go test -tags integration,fullkernel -exec "$PWD/scripts/with-ipvs-kernel" ./test/ipvs
 //
 // Under emulation, set SWITCHYARD_BIN to a folder of built programs.
 package ipvs

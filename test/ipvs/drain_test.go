@@ -28,13 +28,13 @@ func TestDraining(t *testing.T) {
 	expectLasting := func() {
 		t.Helper()
 		for _, conn := range lasting {
-			harness.Must(t, answeredBy(conn.Ask(patience), s.a))
+			harness.Must(t, answeredBy(conn.Ask(lab.AnswerTimeout), s.a))
 		}
 	}
 	s.askFromReusedPorts(service, s.a)
 
 	s.Apply(service.Backed(objects.Draining(s.a), objects.Ready(s.b))...)
-	s.Settle()
+	s.AwaitSync()
 	before := s.resentOpenings()
 	s.askFromReusedPorts(service, s.b)
 	if after := s.resentOpenings(); after != before {
@@ -44,7 +44,7 @@ func TestDraining(t *testing.T) {
 
 	// A restart neither cuts the draining connections nor sends new ones their way.
 	harness.Must(t, agent.Restart())
-	s.Settle()
+	s.AwaitSync()
 	s.askFromReusedPorts(service, s.b)
 	expectLasting()
 
@@ -64,7 +64,7 @@ func (s *stage) askFromReusedPorts(service *objects.Service, want *lab.Pod) {
 		target.SourcePort = 20000 + uint16(n)
 		var got lab.Result
 		harness.Eventually(s.t, func() error {
-			if got = s.caller.Probe(target, patience); errors.Is(got.Err, syscall.EADDRINUSE) {
+			if got = s.caller.Probe(target, lab.AnswerTimeout); errors.Is(got.Err, syscall.EADDRINUSE) {
 				return got.Err // the last connection from it is still closing
 			}
 			return nil
@@ -96,7 +96,7 @@ func TestHashingSchedulersPassOverADrainingEndpoint(t *testing.T) {
 		s.Apply(service.BackedBy(s.a, s.b)...)
 		agent := s.start("--ipvs-scheduler=" + scheduler)
 		conn := s.connect(target)
-		chosen := pods[conn.Ask(patience).Server]
+		chosen := pods[conn.Ask(lab.AnswerTimeout).Server]
 		if chosen == nil {
 			t.Fatalf("%s: no pod answered", scheduler)
 		}
@@ -110,7 +110,7 @@ func TestHashingSchedulersPassOverADrainingEndpoint(t *testing.T) {
 		other := map[*lab.Pod]*lab.Pod{s.a: s.b, s.b: s.a}[chosen]
 		s.Apply(service.Backed(objects.Draining(chosen), objects.Ready(other))...)
 		s.Expect(s.caller.Host, target, harness.Reaches(other))
-		if err := answeredBy(conn.Ask(patience), chosen); err != nil {
+		if err := answeredBy(conn.Ask(lab.AnswerTimeout), chosen); err != nil {
 			t.Errorf("%s: the open connection: %v", scheduler, err)
 		}
 		harness.Must(t, agent.Stop())

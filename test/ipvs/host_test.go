@@ -49,7 +49,7 @@ func TestAConfinedAgentFollowsOneThatSetTheSysctls(t *testing.T) {
 
 	// The scheduler is least-connection, so a pod with an open one is passed over.
 	target := service.Target(lab.IPv4)
-	busy := s.connect(target).Ask(patience)
+	busy := s.connect(target).Ask(lab.AnswerTimeout)
 	harness.Must(t, busy.Err)
 	idle := map[string]*lab.Pod{s.a.Name: s.b, s.b.Name: s.a}[busy.Server]
 	s.Expect(s.caller.Host, target, harness.Reaches(idle))

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/switchyard-proxy/switchyard/test/harness"
 	"github.com/switchyard-proxy/switchyard/test/lab"
@@ -15,9 +14,6 @@ import (
 )
 
 func TestMain(m *testing.M) { netns.Main(m) }
-
-// patience is how long a probe that should be answered may take.
-const patience = 20 * time.Second
 
 var clusterCIDR = "--cluster-cidr=" + lab.PodRange.String()
 
@@ -40,7 +36,7 @@ func newStage(t *testing.T) *stage {
 func (s *stage) start(flags ...string) *lab.Process {
 	s.t.Helper()
 	agent := s.StartProxy(s.node, append(flags, clusterCIDR)...)
-	s.Settle()
+	s.AwaitSync()
 	return agent
 }
 
@@ -53,7 +49,7 @@ func (s *stage) run(host *lab.Host, program string, args ...string) string {
 
 func (s *stage) connect(target lab.Target) *lab.Conn {
 	s.t.Helper()
-	conn, err := s.caller.Connect(target, patience)
+	conn, err := s.caller.Connect(target, lab.AnswerTimeout)
 	harness.Must(s.t, err)
 	s.t.Cleanup(func() { conn.Close() })
 	return conn

@@ -106,12 +106,12 @@ func TestAnotherProgramsObjectsAreLeftAlone(t *testing.T) {
 	s.Delete(squatter)
 	s.Apply(service.BackedBy(s.b)...)
 	harness.Must(t, agent.Restart())
-	s.Settle()
+	s.AwaitSync()
 	harness.Must(t, agent.Stop())
 
 	// An agent in another mode removes this one's objects.
 	s.StartProxyAs(harness.Switchyard, proxy.NFTables, s.node)
-	s.Settle()
+	s.AwaitSync()
 	harness.Eventually(t, func() error {
 		if after := objectsNow(); after != before {
 			return fmt.Errorf("before IPVS mode there was\n%s\n\nand after it\n%s", before, after)

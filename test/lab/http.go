@@ -21,7 +21,7 @@ func (h *Host) Request(ctx context.Context, method, url string) (Response, error
 	if err != nil {
 		return Response{}, err
 	}
-	client := http.Client{Transport: &http.Transport{DialContext: h.Net.Dial, DisableKeepAlives: true}, Timeout: connectionPatience}
+	client := http.Client{Transport: &http.Transport{DialContext: h.Net.Dial, DisableKeepAlives: true}, Timeout: connectionTimeout}
 	response, err := client.Do(request)
 	if err != nil {
 		return Response{}, err

@@ -6,7 +6,8 @@
 // the machine's network and nothing of it outlives the program. The program's
 // own namespace is on the fabric, so ordinary clients can dial any host's IP.
 //
-// This package imports neither testing nor any Kubernetes library.
+// The lab is test code. Of the product only the demo uses it, and for its sake
+// this package must not import testing.
 package lab
 
 import (

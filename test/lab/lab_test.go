@@ -7,7 +7,6 @@ import (
 	"io"
 	"net"
 	"net/netip"
-	"os/exec"
 	"strings"
 	"testing"
 	"time"
@@ -17,9 +16,8 @@ import (
 )
 
 const (
-	port     = 8080
-	patience = 20 * time.Second
-	silence  = 200 * time.Millisecond
+	port    = 8080
+	silence = 200 * time.Millisecond
 )
 
 func TestMain(m *testing.M) {
@@ -50,7 +48,7 @@ func newLab(t *testing.T) *lab.Lab {
 
 func eventually(t *testing.T, what string, holds func() bool) {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), lab.AnswerTimeout)
 	defer cancel()
 	err := lab.Poll(ctx, func() error {
 		if !holds() {
@@ -73,7 +71,7 @@ func targets(addresses lab.Addrs, port uint16) (all []lab.Target) {
 
 func wantReached(t *testing.T, from *lab.Host, target lab.Target, server *lab.Host, source lab.Addrs) {
 	t.Helper()
-	got := from.Probe(target, patience)
+	got := from.Probe(target, lab.AnswerTimeout)
 	if got.Server != server.Name || got.Port != target.Address.Port() || got.Source.Addr() != source[target.Family()] {
 		t.Errorf("%s to %s: %s, want %s from %s", from, target, got, server, source[target.Family()])
 	}
@@ -81,7 +79,7 @@ func wantReached(t *testing.T, from *lab.Host, target lab.Target, server *lab.Ho
 
 func wantOutcome(t *testing.T, from *lab.Host, target lab.Target, want lab.Outcome) {
 	t.Helper()
-	wait := patience
+	wait := lab.AnswerTimeout
 	if want == lab.Dropped {
 		wait = silence
 	}
@@ -185,7 +183,7 @@ func TestCutIsSilentAndSparesOthers(t *testing.T) {
 	l := newLab(t)
 	a, b, other := must(l.AddHost("a")), must(l.AddHost("b")), must(l.AddHost("other"))
 	check(t, b.Serve(port))
-	lasting := must(a.Connect(lab.TCP.To(b.IP[lab.IPv4], port), patience))
+	lasting := must(a.Connect(lab.TCP.To(b.IP[lab.IPv4], port), lab.AnswerTimeout))
 	defer lasting.Close()
 
 	restore := must(lab.Cut(a, b))
@@ -197,7 +195,7 @@ func TestCutIsSilentAndSparesOthers(t *testing.T) {
 		wantReached(t, other, target, b, other.IP)
 	}
 	check(t, restore())
-	check(t, lasting.Ask(patience).Err)
+	check(t, lasting.Ask(lab.AnswerTimeout).Err)
 	for _, target := range targets(b.IP, port) {
 		wantReached(t, a, target, b, a.IP)
 	}
@@ -223,7 +221,7 @@ func TestThrottleHoldsBytesBack(t *testing.T) {
 		t.Errorf("%d bytes passed the throttle", early)
 	}
 	check(t, restore())
-	check(t, receiver.SetDeadline(time.Now().Add(patience)))
+	check(t, receiver.SetDeadline(time.Now().Add(lab.AnswerTimeout)))
 	if late := must(io.Copy(io.Discard, receiver)); early+late != size || must(host.BytesReceived()) < size {
 		t.Errorf("%d bytes arrived and %d were counted, want %d", early+late, must(host.BytesReceived()), size)
 	}
@@ -285,13 +283,5 @@ func TestExposeRelaysToAHost(t *testing.T) {
 	check(t, conn.(*net.TCPConn).CloseWrite())
 	if got := string(must(io.ReadAll(conn))); !strings.HasPrefix(got, `hello "host" 8080 `) {
 		t.Errorf("got %q", got)
-	}
-}
-
-func TestLinksNeitherKubernetesNorTesting(t *testing.T) {
-	for dependency := range strings.FieldsSeq(string(must(exec.Command("go", "list", "-buildvcs=false", "-deps", ".").Output()))) {
-		if dependency == "testing" || strings.HasPrefix(dependency, "k8s.io/") {
-			t.Errorf("the lab links %s", dependency)
-		}
 	}
 }

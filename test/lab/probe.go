@@ -85,15 +85,15 @@ func failure(err error) Result {
 	}
 }
 
-// Probe asks one question over a new connection. It waits up to patience for
+// Probe asks one question over a new connection. It waits up to timeout for
 // the connection, and as long again for the answer.
-func (h *Host) Probe(target Target, patience time.Duration) Result {
-	conn, err := h.Connect(target, patience)
+func (h *Host) Probe(target Target, timeout time.Duration) Result {
+	conn, err := h.Connect(target, timeout)
 	if err != nil {
 		return failure(err)
 	}
 	defer conn.Close()
-	return conn.Ask(patience)
+	return conn.Ask(timeout)
 }
 
 // Conn is a lasting connection, or a UDP flow from one source port. It is for
@@ -105,10 +105,10 @@ type Conn struct {
 }
 
 // Connect opens a connection, which the caller closes.
-func (h *Host) Connect(target Target, patience time.Duration) (*Conn, error) {
+func (h *Host) Connect(target Target, timeout time.Duration) (*Conn, error) {
 	socket, err := h.socket(target.Protocol, target.Family(), func(fd int) error { return h.startConnecting(fd, target) })
 	if err == nil {
-		if err = awaitConnection(socket, patience); err != nil {
+		if err = awaitConnection(socket, timeout); err != nil {
 			socket.Close()
 		}
 	}
@@ -155,12 +155,12 @@ func (h *Host) startConnecting(fd int, target Target) error {
 // awaitConnection reads SO_ERROR before it first waits. Over veth links an ICMP
 // error arrives while connect still holds the socket, so the kernel only notes
 // it there, and would otherwise report it a second later, after sending again.
-func awaitConnection(socket *os.File, patience time.Duration) error {
+func awaitConnection(socket *os.File, timeout time.Duration) error {
 	raw, err := socket.SyscallConn()
 	if err != nil {
 		return err
 	}
-	if err := socket.SetWriteDeadline(time.Now().Add(patience)); err != nil {
+	if err := socket.SetWriteDeadline(time.Now().Add(timeout)); err != nil {
 		return err
 	}
 	var outcome error
@@ -175,9 +175,9 @@ func awaitConnection(socket *os.File, patience time.Duration) error {
 	return errors.Join(err, outcome)
 }
 
-// Ask sends one question and waits up to patience for its answer.
-func (c *Conn) Ask(patience time.Duration) Result {
-	if err := c.socket.SetDeadline(time.Now().Add(patience)); err != nil {
+// Ask sends one question and waits up to timeout for its answer.
+func (c *Conn) Ask(timeout time.Duration) Result {
+	if err := c.socket.SetDeadline(time.Now().Add(timeout)); err != nil {
 		return failure(err)
 	}
 	c.asked++

@@ -10,10 +10,10 @@ import (
 )
 
 const (
-	// connectionPatience is long, so that a busy machine does not count as a failure.
-	connectionPatience = 10 * time.Second
-	// flowPatience is short, so that an unanswered flow never falls silent.
-	flowPatience = 200 * time.Millisecond
+	// connectionTimeout is long, so that a busy machine does not count as a failure.
+	connectionTimeout = 10 * time.Second
+	// flowTimeout is short, so that an unanswered flow never falls silent.
+	flowTimeout  = 200 * time.Millisecond
 	keptFailures = 10
 )
 
@@ -44,7 +44,7 @@ func (t Tally) String() string {
 // delay; over UDP every loss is a failure.
 func (h *Host) StartTraffic(target Target, interval time.Duration) *Traffic {
 	err := h.lab.forgetEarlyProbes(target)
-	traffic := h.repeat(interval, func() Result { return h.Probe(target, connectionPatience) }, func() {})
+	traffic := h.repeat(interval, func() Result { return h.Probe(target, connectionTimeout) }, func() {})
 	if err != nil {
 		traffic.record(failure(err))
 	}
@@ -55,15 +55,15 @@ func (h *Host) StartTraffic(target Target, interval time.Duration) *Traffic {
 // is one conntrack entry, which keeps sending whether or not it is answered;
 // an answer that takes over 200 ms then counts as dropped.
 func (h *Host) StartFlow(target Target, interval time.Duration) (*Traffic, error) {
-	conn, err := h.Connect(target, connectionPatience)
+	conn, err := h.Connect(target, connectionTimeout)
 	if err != nil {
 		return nil, err
 	}
-	patience := connectionPatience
+	timeout := connectionTimeout
 	if target.Protocol == UDP {
-		patience = flowPatience
+		timeout = flowTimeout
 	}
-	return h.repeat(interval, func() Result { return conn.Ask(patience) }, func() { conn.Close() }), nil
+	return h.repeat(interval, func() Result { return conn.Ask(timeout) }, func() { conn.Close() }), nil
 }
 
 func (h *Host) repeat(interval time.Duration, probe func() Result, finish func()) *Traffic {

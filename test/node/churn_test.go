@@ -24,7 +24,7 @@ import (
 
 func TestNoConnectionFailsWhileEndpointsChange(t *testing.T) {
 	s, random := newStage(t), rand.New(rand.NewPCG(*seed, 0))
-	candidates := append(s.AddFakePods("farm", s.node).Endpoints(0, 38), objects.Ready(s.a), objects.Ready(s.b))
+	candidates := append(s.AddFakePods("fake-pods", s.node).Endpoints(0, 38), objects.Ready(s.a), objects.Ready(s.b))
 	service, current := objects.NewService("web").NodePort(), candidates[:2]
 	s.Apply(service.Backed(current...)...)
 	s.start()
@@ -54,7 +54,7 @@ func TestNoConnectionFailsWhileEndpointsChange(t *testing.T) {
 			t.Fatalf("change %d did not reach the kernel: %v, %v", changes, waited, err)
 		}
 	}
-	s.Settle()
+	s.AwaitSync()
 	load.finish()
 	// TCP would hide a lost first packet by sending it again.
 	for _, host := range []*lab.Host{s.caller.Host, s.client} {
@@ -114,11 +114,11 @@ func TestAfterRandomEditsTheKernelIsAsOnAFreshNode(t *testing.T) {
 			s.must(agent.Thaw())
 		case draw < 9: // so that even a slow machine goes through many states
 			s.must(agent.Thaw())
-			s.Settle()
+			s.AwaitSync()
 		}
 	}
 	s.must(agent.Thaw())
-	s.Settle()
+	s.AwaitSync()
 	s.fleet.AwaitState(s.node.Name, pb.NodeState_NODE_STATE_IN_SYNC)
 	t.Logf("%d edits came to %v revisions and %v syncs", size.edits, harness.ReplicaMetrics(t, s.ControlPlanes[0]).Value("switchyard_revisions_total"),
 		s.metrics.Value("kubeproxy_sync_proxy_rules_duration_seconds", "ip_family=IPv4"))

@@ -52,7 +52,7 @@ func TestExternalIPsOnTheClustersOwnMachinesCutNobodyOff(t *testing.T) {
 		}
 		s.must(agent.Restart()) // so that it needs a new connection, through its own rules
 	}
-	s.Settle()
+	s.AwaitSync()
 }
 
 func TestEveryNodeAgreesOnAConflictWhateverItSawFirst(t *testing.T) {
@@ -70,7 +70,7 @@ func TestEveryNodeAgreesOnAConflictWhateverItSawFirst(t *testing.T) {
 	s.start()
 	for _, step := range [][]objects.Object{first.BackedBy(s.a), second.BackedBy(s.b), owner.BackedBy(s.a)} {
 		s.Apply(step...)
-		s.Settle()
+		s.AwaitSync()
 	}
 	s.launch(s.Mode, late)
 	expect(external, s.a)

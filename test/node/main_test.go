@@ -73,7 +73,7 @@ func (s *stage) must(err error) {
 func (s *stage) start(flags ...string) *lab.Process {
 	s.t.Helper()
 	agent := s.launch(s.Mode, s.node, flags...)
-	s.Settle()
+	s.AwaitSync()
 	return agent
 }
 

@@ -110,7 +110,7 @@ func TestOtherProgramsRulesOutliveTheAgentAndItsCleanUp(t *testing.T) {
 		s.expect(service, harness.Reaches(pods...))
 	}
 	s.must(agent.Restart())
-	s.Settle()
+	s.AwaitSync()
 	s.ExpectAll(theirs...)
 	s.must(agent.Stop())
 

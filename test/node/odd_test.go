@@ -55,7 +55,7 @@ func TestOddServicesWorkAndOpenNoAllowList(t *testing.T) {
 	agent := s.start()
 	s.ExpectAll(checks...)
 
-	s.Settle() // others still change
+	s.AwaitSync() // others still change
 	if status := s.fleet.AwaitState(s.node.Name, pb.NodeState_NODE_STATE_IN_SYNC); status.GetFaultCount() > 0 {
 		t.Errorf("the node has faults: %v", status)
 	}

@@ -25,7 +25,7 @@ import (
 
 const syncFailures = "switchyard_agent_sync_failures_total"
 
-// startBlockable leaves mending to the retry alone, except in IPVS mode, whose
+// startBlockable leaves the repair to the retry alone, except in IPVS mode, whose
 // writes can be blocked only by way of a repair.
 func (s *stage) startBlockable() {
 	s.t.Helper()
@@ -101,7 +101,7 @@ func TestAHealthPortSaysYesOnlyOnceTheRulesExist(t *testing.T) {
 	s.must(s.checks(s.client, service, objects.LoadBalancerIP, harness.Reaches(s.a))[lab.IPv4].Try())
 }
 
-func TestOneServicesFaultIsNamedAndMendsUnprompted(t *testing.T) {
+func TestOneServicesFaultIsNamedAndClearsByItself(t *testing.T) {
 	t.Run("its health port is taken", testTakenHealthPort)
 	if refusals[options.Mode] != nil {
 		t.Run("the kernel refuses it", testRefusedService)

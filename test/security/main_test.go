@@ -8,7 +8,6 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
-	"time"
 
 	"google.golang.org/grpc"
 	rbacv1 "k8s.io/api/rbac/v1"
@@ -41,8 +40,7 @@ type cluster struct {
 
 func newCluster(t *testing.T) cluster {
 	t.Parallel()
-	// Naming kube-proxy keeps the harness from starting replicas of its own.
-	return cluster{harness.New(t, harness.Options{Proxy: harness.KubeProxy}), t}
+	return cluster{harness.New(t, harness.Options{Replicas: harness.NoReplicas}), t}
 }
 
 func (c cluster) startReplica(name string, flags ...string) *proxy.ControlPlane {
@@ -111,7 +109,7 @@ func (c cluster) dial(replica *proxy.ControlPlane, bundle, token string) *grpc.C
 
 // watchAs returns nil if the replica gives the caller that node's view.
 func watchAs(ctx context.Context, conn *grpc.ClientConn, node string) error {
-	ctx, cancel := context.WithTimeout(ctx, time.Minute)
+	ctx, cancel := context.WithTimeout(ctx, lab.AnswerTimeout)
 	defer cancel()
 	stream, err := pb.NewFeedClient(conn).Watch(ctx)
 	if err != nil {

@@ -17,15 +17,15 @@ import (
 
 func TestOneEndpointCostsOneSmallMessageAndOneChain(t *testing.T) {
 	s := newStage(t, harness.APIServer)
-	farm := s.AddFakePods("farm", s.nodes()...)
-	service, endpoints := objects.NewService("web").Families(lab.IPv4), farm.Endpoints(0, 100)
+	fakes := s.AddFakePods("fake-pods", s.nodes()...)
+	service, endpoints := objects.NewService("web").Families(lab.IPv4), fakes.Endpoints(0, 100)
 	s.Apply(service.Backed(endpoints...)...)
 	for i := range 10 {
-		s.Apply(objects.NewService(fmt.Sprint("bystander-", i)).Backed(farm.Endpoints(1000+i, 3)...)...)
+		s.Apply(objects.NewService(fmt.Sprint("bystander-", i)).Backed(fakes.Endpoints(1000+i, 3)...)...)
 	}
 	s.startBoth()
-	settling := time.Now()
-	s.Settle()
+	syncing := time.Now()
+	s.AwaitSync()
 	var before []*pb.NodeStatus
 	for _, node := range s.nodes() {
 		before = append(before, s.fleet.AwaitState(node.Name, pb.NodeState_NODE_STATE_IN_SYNC))
@@ -61,7 +61,7 @@ func TestOneEndpointCostsOneSmallMessageAndOneChain(t *testing.T) {
 
 	// On a slow machine each stream also gets a heartbeat for every five seconds of silence.
 	messages += metrics.Value("switchyard_sent_messages_total")
-	if heartbeats := 2 * float64(time.Since(settling)/(5*time.Second)); messages < 2 || messages > 2+heartbeats {
+	if heartbeats := 2 * float64(time.Since(syncing)/(5*time.Second)); messages < 2 || messages > 2+heartbeats {
 		t.Errorf("two nodes were sent %v messages, want one each and at most %v heartbeats", messages, heartbeats)
 	}
 }

@@ -70,17 +70,17 @@ func (s *stage) embedReplica(config controlplane.Config) *proxy.ControlPlane {
 
 // spy is a client's transport. It counts watches, and can hold back one resource.
 type spy struct {
-	next     http.RoundTripper
-	withheld string
-	release  chan struct{}
+	next    http.RoundTripper
+	delayed string
+	release chan struct{}
 
 	mu      sync.Mutex
 	watches map[string]int
 }
 
-func (s *stage) spiedClient(withheld string) (kubernetes.Interface, *spy) {
+func (s *stage) spiedClient(delayed string) (kubernetes.Interface, *spy) {
 	s.t.Helper()
-	transport := &spy{withheld: withheld, release: make(chan struct{}), watches: map[string]int{}}
+	transport := &spy{delayed: delayed, release: make(chan struct{}), watches: map[string]int{}}
 	config := rest.CopyConfig(s.API.Config)
 	config.Wrap(func(next http.RoundTripper) http.RoundTripper {
 		transport.next = next
@@ -93,7 +93,7 @@ func (s *stage) spiedClient(withheld string) (kubernetes.Interface, *spy) {
 
 func (s *spy) RoundTrip(request *http.Request) (*http.Response, error) {
 	resource := path.Base(request.URL.Path)
-	if resource == s.withheld {
+	if resource == s.delayed {
 		select {
 		case <-s.release:
 		case <-request.Context().Done():

@@ -57,12 +57,12 @@ func TestEveryoneFollowsAServiceThroughItsLife(t *testing.T) {
 // A large Service is picked from in two steps, which must not skew the odds.
 func TestEndpointsGetEvenShares(t *testing.T) {
 	s := newStage(t, harness.Manifests)
-	farms := []*harness.FakePods{s.AddFakePods("x", s.nodes()...), s.AddFakePods("y", s.nodes()...), s.AddFakePods("z", s.nodes()...)}
+	groups := []*harness.FakePods{s.AddFakePods("x", s.nodes()...), s.AddFakePods("y", s.nodes()...), s.AddFakePods("z", s.nodes()...)}
 	services := map[[3]int]*objects.Service{{1, 1, 1}: nil, {100, 50, 250}: nil}
 	for sizes := range services {
 		var endpoints []objects.Endpoint
-		for i, farm := range farms {
-			endpoints = append(endpoints, farm.Endpoints(0, sizes[i])...)
+		for i, fakes := range groups {
+			endpoints = append(endpoints, fakes.Endpoints(0, sizes[i])...)
 		}
 		services[sizes] = objects.NewService(fmt.Sprint("of-", len(endpoints)))
 		s.Apply(services[sizes].Backed(endpoints...)...)
@@ -74,13 +74,13 @@ func TestEndpointsGetEvenShares(t *testing.T) {
 		for _, from := range []*lab.Pod{s.a, s.b} {
 			reached := map[string]float64{}
 			for range probes {
-				result := from.Probe(service.Target(lab.IPv4), answerPatience)
+				result := from.Probe(service.Target(lab.IPv4), lab.AnswerTimeout)
 				s.must(result.Err)
 				reached[result.Server]++
 			}
-			for i, farm := range farms {
+			for i, fakes := range groups {
 				share := float64(sizes[i]) / float64(sizes[0]+sizes[1]+sizes[2])
-				if sixDeviations := 6 * math.Sqrt(probes*share*(1-share)); math.Abs(reached[farm.Name]-probes*share) > sixDeviations {
+				if sixDeviations := 6 * math.Sqrt(probes*share*(1-share)); math.Abs(reached[fakes.Name]-probes*share) > sixDeviations {
 					t.Errorf("on %s, connections went %v to endpoints that lie %v", from.Node, reached, sizes)
 				}
 			}
@@ -90,15 +90,15 @@ func TestEndpointsGetEvenShares(t *testing.T) {
 
 func TestANewServiceWorksAmongAThousand(t *testing.T) {
 	s := newStage(t, harness.Manifests)
-	farm := s.AddFakePods("farm", s.nodes()...)
+	fakes := s.AddFakePods("fake-pods", s.nodes()...)
 	var loaded []objects.Object
 	var samples []harness.Check
 	for i := range 1000 {
 		service := objects.NewService(fmt.Sprint("loaded-", i)).Families(lab.IPv4)
-		loaded = append(loaded, service.Backed(farm.Endpoints(10*i, 10)...)...)
+		loaded = append(loaded, service.Backed(fakes.Endpoints(10*i, 10)...)...)
 		for _, node := range s.nodes() {
 			if i%37 == 0 {
-				samples = append(samples, harness.Check{From: node.Host, To: service.Target(lab.IPv4), Want: harness.ReachesHost(farm.Host)})
+				samples = append(samples, harness.Check{From: node.Host, To: service.Target(lab.IPv4), Want: harness.ReachesHost(fakes.Host)})
 			}
 		}
 	}

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 	"testing"
-	"time"
 
 	"github.com/switchyard-proxy/switchyard/test/harness"
 	"github.com/switchyard-proxy/switchyard/test/lab"
@@ -21,9 +20,6 @@ func TestMain(m *testing.M) {
 	}
 	netns.Main(m)
 }
-
-// answerPatience is how long a single probe that should be answered may take.
-const answerPatience = 20 * time.Second
 
 var clusterCIDR = "--cluster-cidr=" + lab.PodRange.String()
 
@@ -53,14 +49,14 @@ func (s *stage) startBoth() {
 	s.t.Helper()
 	s.StartProxyAs(harness.Switchyard, proxy.IPTablesNFT, s.nodeA, clusterCIDR)
 	s.StartProxyAs(harness.Switchyard, proxy.IPTablesLegacy, s.nodeB, clusterCIDR)
-	s.Settle()
+	s.AwaitSync()
 }
 
 // start is startBoth for node-a alone.
 func (s *stage) start(flags ...string) *lab.Process {
 	s.t.Helper()
 	agent := s.StartProxy(s.nodeA, append(flags, clusterCIDR)...)
-	s.Settle()
+	s.AwaitSync()
 	return agent
 }
 

@@ -47,7 +47,7 @@ func TestSIGTERMEndsBothPlanesCleanlyAndLeavesTheRules(t *testing.T) {
 	s := newStage(t, harness.Manifests)
 	service := objects.NewService("web")
 	s.Apply(service.BackedBy(s.b)...)
-	replica, err := proxy.StartControlPlane(s.AddHost("replica"), "--manifests="+s.Store.(*objects.Manifests).Dir)
+	replica, err := proxy.StartControlPlane(s.AddHost("replica"), s.Store.SourceFlag())
 	s.must(err)
 	agent := s.follow(replica)
 	s.expect(service, harness.Reaches(s.b))

@@ -68,7 +68,7 @@ func newMigration(t *testing.T, r route) *migration {
 			m.run("iptables -t " + table + " -N " + chain)
 		}
 	}
-	m.Settle()
+	m.AwaitSync()
 	m.Expect(m.client.Host, m.empty.Target(lab.IPv4), harness.Refused)
 	return m
 }

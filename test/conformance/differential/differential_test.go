@@ -115,7 +115,7 @@ func (s *side) sample(q question, seen map[string]bool) {
 
 // compare returns what each side saw. While they differ it samples on, as a
 // random choice may not have come up yet; a probe that timed out on a busy
-// machine is mended by starting afresh.
+// machine is forgotten by starting afresh.
 func (w *world) compare(q question) (seen [2]map[string]bool, same bool) {
 	const attempts, samples = 2, 4
 	for range attempts {
@@ -158,7 +158,7 @@ func TestSameConnectionsAsKubeProxy(t *testing.T) {
 				c.Apply(current[service]...)
 			}
 		}
-		c.Settle()
+		c.AwaitSync()
 
 		differences, kinds := w.compareAll(all)
 		t.Logf("seed %d, round %d: %v", *seed, round, kinds)

@@ -11,10 +11,28 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/cluster"
 	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 )
 
 const parallelWrites = 8
+
+// Source starts a cluster's API server on a host of its own, whose programs get
+// these environment variables. The cluster's store is then a [Server].
+func Source(env ...string) cluster.Source {
+	return func(ctx context.Context, l *lab.Lab) (objects.Store, error) {
+		host, err := l.AddHost("api-server")
+		if err != nil {
+			return nil, err
+		}
+		host.Env = env
+		return Start(ctx, host)
+	}
+}
+
+// SourceFlag implements [objects.Store].
+func (s *Server) SourceFlag() string { return "--kubeconfig=" + s.Kubeconfig }
 
 // Apply implements [objects.Store]. It creates missing namespaces.
 func (s *Server) Apply(ctx context.Context, all ...objects.Object) error {

@@ -33,6 +33,8 @@ type Store interface {
 	Apply(ctx context.Context, objects ...Object) error
 	// Delete removes the objects. One that does not exist is no error.
 	Delete(ctx context.Context, objects ...Object) error
+	// SourceFlag returns the flag that makes a replica read the store.
+	SourceFlag() string
 }
 
 // Manifests is a Store that keeps its objects in one file of a folder, and
@@ -87,6 +89,9 @@ func (m *Manifests) Delete(_ context.Context, objects ...Object) error {
 	}
 	return m.write()
 }
+
+// SourceFlag implements [Store].
+func (m *Manifests) SourceFlag() string { return "--manifests=" + m.Dir }
 
 func (m *Manifests) write() error {
 	list := metav1.List{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "List"}, Items: []runtime.RawExtension{}}

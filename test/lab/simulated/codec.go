@@ -49,12 +49,12 @@ func (c codec) Unmarshal(data mem.BufferSlice, v any) error {
 			return proto.UnmarshalOptions{Merge: true}.Unmarshal(field, &m.WatchResponse)
 		}
 		patch, _ := protowire.ConsumeBytes(value)
-		return m.skim(patch)
+		return m.readDigest(patch)
 	})
 }
 
-// skim takes an encoded patch's digest into the message's one patch for that layer.
-func (m *message) skim(patch []byte) error {
+// readDigest takes an encoded patch's digest into the message's one patch for that layer.
+func (m *message) readDigest(patch []byte) error {
 	var (
 		layer  uint64
 		digest []byte

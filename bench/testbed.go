@@ -11,19 +11,19 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/switchyard-proxy/switchyard/internal/trust"
-	"github.com/switchyard-proxy/switchyard/test/lab"
 	"github.com/switchyard-proxy/switchyard/test/lab/apiserver"
+	"github.com/switchyard-proxy/switchyard/test/lab/cluster"
 	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 const ownNamespace = "kube-system"
 
-// cluster is an API server that holds one workload.
-type cluster struct {
+// testbed is a cluster whose API server holds one workload.
+type testbed struct {
+	*cluster.Cluster
 	plan
 	workload workload
-	lab      *lab.Lab
 	api      *apiserver.Server
 	pods     pods
 	random   *rand.Rand
@@ -34,25 +34,13 @@ type cluster struct {
 	kept      []*trial // those whose nodes wait to have first packets timed
 }
 
-func newCluster(ctx context.Context, p plan, w workload) (_ *cluster, err error) {
-	c := &cluster{plan: p, workload: w, flipped: map[*discoveryv1.EndpointSlice]bool{}, random: rand.New(rand.NewPCG(p.seed, 0))}
-	if c.lab, err = lab.New(); err != nil {
+func newTestbed(ctx context.Context, p plan, w workload) (_ *testbed, err error) {
+	c := &testbed{plan: p, workload: w, flipped: map[*discoveryv1.EndpointSlice]bool{}, random: rand.New(rand.NewPCG(p.seed, 0))}
+	// In a real cluster the API server would have cores of its own to collect garbage on.
+	if c.Cluster, err = cluster.Start(ctx, apiserver.Source("GOGC=400", "GOMEMLIMIT=6GiB")); err != nil {
 		return nil, err
 	}
-	defer func() {
-		if err != nil {
-			_ = c.lab.Close()
-		}
-	}()
-	host, err := c.lab.AddHost("api-server")
-	if err != nil {
-		return nil, err
-	}
-	// In a real cluster it would have cores of its own to collect garbage on.
-	host.Env = []string{"GOGC=400", "GOMEMLIMIT=6GiB"}
-	if c.api, err = apiserver.Start(ctx, host); err != nil {
-		return nil, err
-	}
+	c.api = c.Store.(*apiserver.Server)
 	all := w.build(&c.pods)
 	for _, o := range all {
 		if hasEndpoints(o) {
@@ -60,12 +48,15 @@ func newCluster(ctx context.Context, p plan, w workload) (_ *cluster, err error)
 		}
 	}
 	c.random.Shuffle(len(c.churnable), func(i, j int) { c.churnable[i], c.churnable[j] = c.churnable[j], c.churnable[i] })
-	return c, c.api.Apply(ctx, all...)
+	if err := c.api.Apply(ctx, all...); err != nil {
+		return nil, errors.Join(err, c.Lab.Close())
+	}
+	return c, nil
 }
 
 // removeHosts leaves only the API server and the nodes that are kept.
-func (c *cluster) removeHosts() (err error) {
-	for _, host := range c.lab.Hosts() {
+func (c *testbed) removeHosts() (err error) {
+	for _, host := range c.Lab.Hosts() {
 		if host != c.api.Host && !slices.ContainsFunc(c.kept, func(t *trial) bool { return t.node.Host == host }) {
 			err = errors.Join(err, host.Remove())
 		}
@@ -75,21 +66,14 @@ func (c *cluster) removeHosts() (err error) {
 
 // collectGarbage has the API server and this process do now what would otherwise
 // take both cores from whatever is timed next. What is being measured is left alone.
-func (c *cluster) collectGarbage(ctx context.Context) error {
+func (c *testbed) collectGarbage(ctx context.Context) error {
 	runtime.GC()
 	return c.api.Client.Discovery().RESTClient().Get().AbsPath("/debug/pprof/heap").Param("gc", "1").Do(ctx).Error()
 }
 
-// startReplica starts a replica as it is deployed, with TLS and tokens, and returns its CA.
-func (c *cluster) startReplica(ctx context.Context) (_ *proxy.ControlPlane, bundle []byte, _ error) {
-	host, err := c.lab.AddHost("replica")
-	if err != nil {
-		return nil, nil, err
-	}
-	replica, err := proxy.StartControlPlane(host, "--insecure=false", "--kubeconfig="+c.api.Kubeconfig, "--profile-listen=127.0.0.1:6060")
-	if err == nil {
-		err = replica.AwaitReady(ctx)
-	}
+// startSecureReplica starts a replica as it is deployed, with TLS and tokens, and returns its CA.
+func (c *testbed) startSecureReplica(ctx context.Context) (_ *proxy.ControlPlane, bundle []byte, _ error) {
+	replica, err := c.StartReplica(ctx, "replica", "--insecure=false", "--profile-listen=127.0.0.1:6060")
 	if err != nil {
 		return nil, nil, err
 	}
@@ -97,7 +81,7 @@ func (c *cluster) startReplica(ctx context.Context) (_ *proxy.ControlPlane, bund
 	return replica, []byte(published.Data[trust.CAKey]), err
 }
 
-func (c *cluster) agentToken(ctx context.Context, node string) (string, error) {
+func (c *testbed) agentToken(ctx context.Context, node string) (string, error) {
 	return c.api.Token(ctx, apiserver.TokenRequest{Namespace: ownNamespace, Account: "switchyard-agent", Audience: trust.Audience, Node: node})
 }
 
