@@ -16,20 +16,30 @@ MODE ?= iptables-nft
 IMAGE_ARCHS ?= $(shell go env GOHOSTARCH)
 TEST_TOOLS := netfilter cluster inspect deploy browser emulator
 
-.PHONY: build demo test test-full images cluster cluster-down e2e e2e-short conformance soak bench bench-full bin/bench lint generate manifest dist clean
+.PHONY: build help demo test test-full race race-unit images cluster cluster-down e2e e2e-short conformance soak bench bench-full bin/bench lint generate manifest dist clean
 
 build: ## Write the three programs to bin/
 	@command -v go >/dev/null || { echo "Go is missing: install 1.26 or newer" >&2; exit 1; }
 	go build -ldflags '$(LDFLAGS)' -o bin/ ./cmd/...
 
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-13s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
 demo: build ## Run a small cluster in namespaces; DEMO_FLAGS=--once exits by itself
 	@bin/switchyard demo $(DEMO_FLAGS)
 
-test: build ## Unit tests, and real packets in every mode
+test: build ## Unit tests, and real packets in every mode; SUITES='smoke|node-.*' picks steps
 	@$(call with,$(TEST_TOOLS)) scripts/test
 
 test-full: build ## The same with the long runs: everything under emulation, takeovers, chaos
 	@$(call with,$(TEST_TOOLS)) scripts/test --full
+
+race: ## The unit tests, the main path and the fault suite, with the race detector in every program
+	$(call with,compiler) CGO_ENABLED=1 go build -race -ldflags '$(LDFLAGS)' -o bin/race/ ./cmd/...
+	@$(call with,netfilter cluster inspect) scripts/test --race
+
+race-unit: ## The part of that which CI runs: the unit tests
+	@$(call with,compiler) scripts/test --race-unit
 
 images: build ## Build both images with Docker, Podman or buildah
 	@$(call with,images) scripts/images --tag='$(VERSION)' $(IMAGES_FLAGS)
@@ -66,7 +76,6 @@ bin/bench:
 # SC2329 takes a function that only a trap calls for dead code.
 lint: ## Every check that runs none of the programs
 	go vet -tags=integration,fullkernel,long,e2e ./...
-	go test -count=1 ./cmd/switchyard -run=OnOtherSystems
 	$(call with,lint) golangci-lint run --timeout=15m
 	$(call with,lint) actionlint .github/workflows/*.yaml
 	$(call with,lint) grep -rlE '^#!/(usr/)?bin/(env )?(ba)?sh' .ci deploy scripts | xargs shellcheck --external-sources --source-path=SCRIPTDIR --exclude=SC2329
@@ -82,6 +91,6 @@ manifest: ## Rewrite the plain manifest from the chart
 dist: build ## Write a release to dist/: programs, chart, manifest, images for IMAGE_ARCHS, and checksums
 	@$(call with,release $(if $(IMAGE_ARCHS),images)) scripts/dist '$(VERSION)' '$(LDFLAGS)' $(IMAGE_ARCHS)
 
-clean:
+clean: ## Remove what was built and fetched, and the cluster
 	@scripts/cluster clean
 	rm -rf bin dist .tools

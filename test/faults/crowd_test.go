@@ -53,6 +53,9 @@ func (s *stage) currentDigest() state.Digest {
 	return witness.View()[state.Cluster].Digest()
 }
 
+// memoryAllowance multiplies the limit on a replica's memory.
+var memoryAllowance = 1
+
 // peakMegabytes returns the most memory that a process has had.
 func (s *stage) peakMegabytes(process *lab.Process) int {
 	s.t.Helper()
@@ -81,7 +84,7 @@ func TestACrowdReturnsToOneReplicaAndThenSpreads(t *testing.T) {
 		s.awaitFleet(fleet, simulated.Holding(s.currentDigest()))
 	})
 	s.expectWeb(s.b)
-	peak, limit := s.peakMegabytes(replicas[0].Process), 100+manyAgents/8
+	peak, limit := s.peakMegabytes(replicas[0].Process), memoryAllowance*(100+manyAgents/8)
 	if t.Logf("the replica's memory peaked at %d MB", peak); peak > limit {
 		t.Errorf("want at most %d MB", limit)
 	}

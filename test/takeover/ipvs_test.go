@@ -1,4 +1,4 @@
-//go:build integration && long && fullkernel
+//go:build integration && fullkernel
 
 package takeover
 
