@@ -4,7 +4,7 @@
 // programs are black boxes, and packets are the judge.
 //
 //	go test ./test/faults -tags integration -mode=nftables
-//	go test ./test/faults -tags integration,long                                     # full sizes
+//	go test ./test/faults -tags integration,long  # full sizes
 //	go test ./test/faults -tags integration -run Chaos -duration=10m -seed=7 -timeout=20m  # soak
 //	go test ./test/faults -tags integration,fullkernel -exec "$PWD/scripts/with-ipvs-kernel" \
 //		-mode=ipvs -run 'Drift|AgentRestart|Reboot'

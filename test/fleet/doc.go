@@ -3,5 +3,5 @@
 //
 // The tests of explain and wait take -mode and -source. IPVS needs a kernel that has it:
 //
-//	go test ./test/fleet -exec $PWD/scripts/with-ipvs-kernel -tags integration,fullkernel -run Explain -mode ipvs -source manifests
+//	go test ./test/fleet -exec $PWD/scripts/with-ipvs-kernel -tags integration,fullkernel -run Explain -probes 4 -mode ipvs -source manifests
 package fleet
