@@ -14,9 +14,12 @@ PROXY ?= switchyard
 MODE ?= iptables-nft
 # An image for another architecture needs emulation (binfmt_misc) to build.
 IMAGE_ARCHS ?= $(shell go env GOHOSTARCH)
+# The race detector needs every package compiled again, and most of them are
+# Kubernetes' own. Not optimising those shortens that.
+RACE_FLAGS := -gcflags='k8s.io/...=-N -l -dwarf=false'
 TEST_TOOLS := netfilter cluster inspect deploy browser emulator
 
-.PHONY: build help demo test test-full race race-unit images cluster cluster-down e2e e2e-short conformance soak bench bench-full bin/bench lint generate manifest dist clean
+.PHONY: build help demo test test-full race race-unit race-packages images cluster cluster-down e2e e2e-short conformance soak bench bench-full bin/bench lint generate manifest dist clean
 
 build: ## Write the three programs to bin/
 	@command -v go >/dev/null || { echo "Go is missing: install 1.26 or newer" >&2; exit 1; }
@@ -35,11 +38,15 @@ test-full: build ## The same with the long runs: everything under emulation, tak
 	@$(call with,$(TEST_TOOLS)) scripts/test --full
 
 race: ## The unit tests, the main path and the fault suite, with the race detector in every program
-	$(call with,compiler) CGO_ENABLED=1 go build -race -ldflags '$(LDFLAGS)' -o bin/race/ ./cmd/...
-	@$(call with,netfilter cluster inspect) scripts/test --race
+	$(call with,compiler) CGO_ENABLED=1 go build -race $(RACE_FLAGS) -ldflags '$(LDFLAGS)' -o bin/race/ ./cmd/...
+	@$(call with,netfilter cluster inspect) scripts/test --race $(RACE_FLAGS)
 
 race-unit: ## The part of that which CI runs: the unit tests
-	@$(call with,compiler) scripts/test --race-unit
+	@$(call with,compiler) scripts/test --race-unit $(RACE_FLAGS)
+
+# This only fills the build cache, so that CI can compile while other tests wait.
+race-packages:
+	@$(call with,compiler) CGO_ENABLED=1 go build -race $(RACE_FLAGS) ./...
 
 images: build ## Build both images with Docker, Podman or buildah
 	@$(call with,images) scripts/images --tag='$(VERSION)' $(IMAGES_FLAGS)
@@ -73,9 +80,8 @@ bench-full: build bin/bench ## Measure every target, IPVS under emulation first
 bin/bench:
 	go build -ldflags '$(LDFLAGS)' -o $@ ./bench
 
-# SC2329 takes a function that only a trap calls for dead code.
+# golangci-lint includes go vet's checks. SC2329 takes a function that only a trap calls for dead code.
 lint: ## Every check that runs none of the programs
-	go vet -tags=integration,fullkernel,long,e2e ./...
 	$(call with,lint) golangci-lint run --timeout=15m
 	$(call with,lint) actionlint .github/workflows/*.yaml
 	$(call with,lint) grep -rlE '^#!/(usr/)?bin/(env )?(ba)?sh' .ci deploy scripts | xargs shellcheck --external-sources --source-path=SCRIPTDIR --exclude=SC2329
