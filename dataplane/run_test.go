@@ -79,7 +79,7 @@ func TestRunReturnsOnlyWhenItsGoroutinesHaveEnded(t *testing.T) {
 	config.Pages = http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
 		close(pageStarted)
 		<-r.Context().Done()
-		time.Sleep(time.Second)
+		time.Sleep(3 * time.Second)
 	})
 
 	ctx, cancel := context.WithCancel(t.Context())
