@@ -7,10 +7,13 @@ import (
 
 	"google.golang.org/grpc"
 
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/iptables"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/ipvs"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/kubeapi"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/modes"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/nodeinfo"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/stream"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/xtables"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	"github.com/switchyard-proxy/switchyard/internal/trust"
 )
@@ -50,10 +53,15 @@ func (a *agent) streamOptions() (stream.Options, error) {
 }
 
 func (a *agent) modeOptions() modes.Options {
+	variant := xtables.Variant(a.IPTables.Variant)
 	return modes.Options{
-		MasqueradeBit: a.MasqueradeBit, MasqueradeAll: a.MasqueradeAll, TCPBeLiberal: a.Conntrack.TCPBeLiberal,
-		Variant: a.IPTables.Variant, LocalhostNodePorts: a.IPTables.LocalhostNodePorts, IPVS: modes.IPVSOptions(a.IPVS),
-		KubeProxy: a.kubeProxy, Log: a.Logger, Metrics: a.registry,
+		MasqueradeBit: a.MasqueradeBit, MasqueradeAll: a.MasqueradeAll, KubeProxy: a.kubeProxy, Log: a.Logger, Metrics: a.registry,
+		IPTables: iptables.Options{Variant: variant, LocalhostNodePorts: a.IPTables.LocalhostNodePorts, TCPBeLiberal: a.Conntrack.TCPBeLiberal},
+		IPVS: ipvs.Options{
+			Variant: variant, Scheduler: a.IPVS.Scheduler, StrictARP: a.IPVS.StrictARP, ExcludeCIDRs: a.IPVS.ExcludeCIDRs,
+			TCPTimeout: a.IPVS.TCPTimeout, TCPFinTimeout: a.IPVS.TCPFinTimeout, UDPTimeout: a.IPVS.UDPTimeout,
+			KubeProxyRunning: a.kubeProxy.Running, KubeProxyAbsent: a.kubeProxy.Absent,
+		},
 	}
 }
 

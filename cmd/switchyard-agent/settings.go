@@ -77,12 +77,11 @@ func (o *options) combine() (settings, error) {
 	case o.initOnly:
 		s.agent.Task = dataplane.InitOnly
 	}
-	if err := cmp.Or(s.translate(o), s.agent.Check()); err != nil && o.configFile != "" {
+	err := cmp.Or(s.translate(o), s.agent.Check())
+	if err != nil && o.configFile != "" {
 		return s, fmt.Errorf("--config %s (a field is named by its flag): %w", o.configFile, err)
-	} else if err != nil {
-		return s, err
 	}
-	return s, nil
+	return s, err
 }
 
 // load replaces the fielded flags by the file, as kube-proxy does.

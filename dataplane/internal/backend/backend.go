@@ -4,6 +4,7 @@
 package backend
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 
@@ -92,12 +93,7 @@ type Change struct {
 }
 
 // Name returns the name of the Service that changes.
-func (c Change) Name() state.Name {
-	if c.New != nil {
-		return c.New.Name
-	}
-	return c.Old.Name
-}
+func (c Change) Name() state.Name { return cmp.Or(c.New, c.Old).Name }
 
 // Intent says what a ReadBack is for.
 type Intent bool

@@ -16,6 +16,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/wake"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
@@ -34,7 +35,7 @@ type Cleaner struct {
 	log      *zap.Logger
 	duration prometheus.Histogram
 	deleted  prometheus.Counter
-	wakeup   chan struct{}
+	wakeup   wake.Signal
 
 	mu      sync.Mutex
 	node    backend.Node
@@ -52,7 +53,7 @@ type sockets map[state.Socket]time.Time
 func NewCleaner(settings backend.Settings) *Cleaner {
 	factory := promauto.With(settings.Metrics)
 	return &Cleaner{
-		family: settings.Family, log: settings.Log, wakeup: make(chan struct{}, 1),
+		family: settings.Family, log: settings.Log, wakeup: wake.New(),
 		ports: map[state.Socket]*state.Port{}, pending: map[state.Socket]*state.Port{}, suspect: sockets{},
 		duration: factory.NewHistogram(prometheus.HistogramOpts{
 			Name: "kubeproxy_conntrack_reconciler_sync_duration_seconds", Help: "Time taken to look for stale UDP flows.",
@@ -127,10 +128,7 @@ func (c *Cleaner) SuspectAll() {
 
 func (c *Cleaner) wake() {
 	if len(c.suspect) > 0 {
-		select {
-		case c.wakeup <- struct{}{}:
-		default:
-		}
+		c.wakeup.Raise()
 	}
 }
 

@@ -67,8 +67,6 @@ type Backend struct {
 	addrsChanged  bool // the other links' addresses must be read again
 }
 
-var _ backend.Backend = (*Backend)(nil)
-
 // New checks that the host has all that the mode needs, sets sysctls and timeouts,
 // and opens sockets in the calling thread's network namespace.
 func New(ctx context.Context, settings backend.Settings, options Options) (*Backend, error) {

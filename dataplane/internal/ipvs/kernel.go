@@ -2,8 +2,13 @@ package ipvs
 
 import (
 	"errors"
+	"fmt"
 	"net/netip"
 	"os"
+
+	moby "github.com/moby/ipvs"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/ipvs/ipset"
 	"github.com/switchyard-proxy/switchyard/internal/state"
@@ -33,21 +38,21 @@ func openKernel(family state.Family) (*kernel, error) {
 	if err != nil {
 		return nil, err
 	}
-	link, err := openLink(family)
+	routing, err := netlink.NewHandle(unix.NETLINK_ROUTE)
 	if err != nil {
-		return nil, errors.Join(err, sets.Close())
+		return nil, errors.Join(fmt.Errorf("opening a routing socket: %w", err), sets.Close())
 	}
-	table, err := openTable()
+	servers, err := moby.New("")
 	if err != nil {
-		link.close()
-		return nil, errors.Join(err, sets.Close())
+		routing.Close()
+		return nil, errors.Join(fmt.Errorf("opening an IPVS socket: %w", err), sets.Close())
 	}
-	return &kernel{family, table, link, sets}, nil
+	return &kernel{family, &table{servers}, &link{handle: routing, family: family}, sets}, nil
 }
 
 func (k *kernel) close() error {
-	k.table.close()
-	k.link.close()
+	k.table.handle.Close()
+	k.link.handle.Close()
 	return k.sets.Close()
 }
 

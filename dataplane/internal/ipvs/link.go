@@ -32,16 +32,6 @@ type link struct {
 	ours  bool
 }
 
-func openLink(family state.Family) (*link, error) {
-	handle, err := netlink.NewHandle(unix.NETLINK_ROUTE)
-	if err != nil {
-		return nil, fmt.Errorf("opening a routing socket: %w", err)
-	}
-	return &link{handle: handle, family: family}, nil
-}
-
-func (l *link) close() { l.handle.Close() }
-
 func (l *link) device() netlink.Link {
 	return &netlink.Dummy{LinkAttrs: netlink.LinkAttrs{Index: l.index, Name: linkName}}
 }

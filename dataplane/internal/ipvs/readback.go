@@ -27,15 +27,10 @@ func (r *report) add(object string, drift backend.Drift, users ...state.Name) {
 }
 
 // ReadBack implements backend.Backend. A draining destination is no difference.
-func (b *Backend) ReadBack(ctx context.Context, intent backend.Intent) ([]backend.Difference, error) {
-	r, err := b.readBack(ctx, intent)
+func (b *Backend) ReadBack(ctx context.Context, intent backend.Intent) (_ []backend.Difference, err error) {
 	if intent == backend.Repair {
-		b.needsReadBack = err != nil
+		defer func() { b.needsReadBack = err != nil }()
 	}
-	return r, err
-}
-
-func (b *Backend) readBack(ctx context.Context, intent backend.Intent) (report, error) {
 	var r report
 	linkAddrs, err := b.readAddresses()
 	if err != nil {

@@ -15,16 +15,6 @@ import (
 // other program share.
 type table struct{ handle *moby.Handle }
 
-func openTable() (*table, error) {
-	handle, err := moby.New("")
-	if err != nil {
-		return nil, fmt.Errorf("opening an IPVS socket: %w", err)
-	}
-	return &table{handle}, nil
-}
-
-func (t *table) close() { t.handle.Close() }
-
 func addressFamily(family state.Family) int {
 	return [...]int{state.IPv4: unix.AF_INET, state.IPv6: unix.AF_INET6}[family]
 }

@@ -7,8 +7,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
-	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
@@ -40,9 +38,9 @@ var _ reconcile.AddressBinder = (*ipvs.Backend)(nil)
 var table = []Mode{{
 	Name:            "iptables",
 	Traits:          reconcile.Traits{SplitsDurations: true},
-	PrepareLoopback: func(o Options) error { return iptables.Prepare(o.iptables()) },
+	PrepareLoopback: func(o Options) error { return iptables.Prepare(o.IPTables) },
 	open: func(ctx context.Context, settings backend.Settings, o Options) (backend.Backend, error) {
-		return iptables.New(ctx, settings, o.iptables())
+		return iptables.New(ctx, settings, o.IPTables)
 	},
 	remove: func(ctx context.Context, r removal) (err error) {
 		for _, variant := range []xtables.Variant{xtables.NFT, xtables.Legacy} {
@@ -56,7 +54,7 @@ var table = []Mode{{
 	Name:   "ipvs",
 	Traits: reconcile.Traits{StandbyErr: ipvs.ErrKubeProxyRunning},
 	open: func(ctx context.Context, settings backend.Settings, o Options) (backend.Backend, error) {
-		return ipvs.New(ctx, settings, o.ipvs())
+		return ipvs.New(ctx, settings, o.IPVS)
 	},
 	remove: func(ctx context.Context, r removal) error {
 		if _, inUse := r.spare.(*ipvs.Backend); inUse {
@@ -93,31 +91,11 @@ func Lookup(name string) (Mode, error) {
 
 // Options are the settings of all modes. dataplane.Config describes them.
 type Options struct {
-	MasqueradeBit                                   int
-	MasqueradeAll, LocalhostNodePorts, TCPBeLiberal bool
-	Variant                                         string
-	IPVS                                            IPVSOptions
-	KubeProxy                                       *takeover.Monitor
-	Log                                             *zap.Logger
-	Metrics                                         prometheus.Registerer
-}
-
-// IPVSOptions are the settings that only IPVS mode has.
-type IPVSOptions struct {
-	Scheduler                             string
-	StrictARP                             bool
-	ExcludeCIDRs                          []netip.Prefix
-	TCPTimeout, TCPFinTimeout, UDPTimeout time.Duration
-}
-
-func (o Options) iptables() iptables.Options {
-	return iptables.Options{Variant: xtables.Variant(o.Variant), LocalhostNodePorts: o.LocalhostNodePorts, TCPBeLiberal: o.TCPBeLiberal}
-}
-
-func (o Options) ipvs() ipvs.Options {
-	return ipvs.Options{
-		Variant: xtables.Variant(o.Variant), Scheduler: o.IPVS.Scheduler, StrictARP: o.IPVS.StrictARP, ExcludeCIDRs: o.IPVS.ExcludeCIDRs,
-		TCPTimeout: o.IPVS.TCPTimeout, TCPFinTimeout: o.IPVS.TCPFinTimeout, UDPTimeout: o.IPVS.UDPTimeout,
-		KubeProxyRunning: o.KubeProxy.Running, KubeProxyAbsent: o.KubeProxy.Absent,
-	}
+	MasqueradeBit int
+	MasqueradeAll bool
+	IPTables      iptables.Options
+	IPVS          ipvs.Options
+	KubeProxy     *takeover.Monitor
+	Log           *zap.Logger
+	Metrics       prometheus.Registerer
 }

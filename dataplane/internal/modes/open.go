@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
@@ -65,12 +66,10 @@ func checkKernel(family state.Family) error {
 
 // HaveRules reports whether an earlier run has left rules in any family.
 func (b Backends) HaveRules(ctx context.Context) bool {
-	for _, f := range b.Families {
-		if intact, _ := f.Backend.Intact(ctx); intact {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(b.Families, func(f Family) bool {
+		intact, _ := f.Backend.Intact(ctx)
+		return intact
+	})
 }
 
 // Close leaves the kernel as it is.

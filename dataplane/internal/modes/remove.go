@@ -49,7 +49,7 @@ func (r removal) describe(mode string, err error) error {
 func RemoveAll(ctx context.Context, options Options) (err error) {
 	for _, family := range state.Families {
 		if checkKernel(family) == nil {
-			err = errors.Join(err, removal{family: family, variant: xtables.Variant(options.Variant)}.run(ctx))
+			err = errors.Join(err, removal{family: family, variant: options.IPVS.Variant}.run(ctx))
 		}
 	}
 	return err
@@ -63,7 +63,7 @@ func (f Family) RemoveOthers(ctx context.Context, options Options, removed func(
 		found, _ := ipvs.HasKubeProxySets(f.Family)
 		return found
 	}
-	r := removal{f.Family, xtables.Variant(options.Variant), f.Backend, shared()}
+	r := removal{f.Family, options.IPVS.Variant, f.Backend, shared()}
 	if r.spareVirtualServers {
 		r.retry(ctx, f.Log, removed)
 		options.KubeProxy.Await(ctx, func(takeover.Status) bool { return !shared() })

@@ -38,8 +38,6 @@ type Backend struct {
 	syncFailures, cleanupFailures prometheus.Counter
 }
 
-var _ backend.Backend = (*Backend)(nil)
-
 // New returns a Backend, or an error that names what the kernel lacks. It
 // changes nothing in the kernel's rules.
 func New(settings backend.Settings) (*Backend, error) {

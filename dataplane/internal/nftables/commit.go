@@ -46,7 +46,7 @@ func (b *Backend) write(ctx context.Context, onePerMessage bool) error {
 		return refusal
 	}
 	w := &b.writer
-	w.restart(ctx, onePerMessage)
+	w.ctx, w.err, w.onePerMessage = ctx, nil, onePerMessage
 	w.apply(b.model, pl)
 	if err := w.flush(); err != nil {
 		b.needsReadBack = true

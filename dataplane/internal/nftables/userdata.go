@@ -1,7 +1,6 @@
 package nftables
 
 import (
-	"encoding/binary"
 	"slices"
 
 	"github.com/switchyard-proxy/switchyard/internal/state"
@@ -92,6 +91,4 @@ func tag(name int, value []byte) []byte {
 	return append([]byte{byte(name), byte(len(value))}, value...)
 }
 
-func tagNumber(name int, value uint32) []byte {
-	return tag(name, binary.NativeEndian.AppendUint32(nil, value))
-}
+func tagNumber(name int, value uint32) []byte { return tag(name, hostOrder(value)) }

@@ -23,7 +23,7 @@ const (
 )
 
 // writer turns objects into messages, and sends them in as many transactions as
-// it takes. After a failure it sends nothing more until it is restarted.
+// it takes. After a failure it sends nothing more until err is cleared.
 type writer struct {
 	*nfnetlink.Batch
 	table  string
@@ -62,11 +62,7 @@ func (r rejected) Error() string {
 	return r.Rejection.Error()
 }
 
-func (w *writer) restart(ctx context.Context, onePerMessage bool) {
-	w.ctx, w.err, w.onePerMessage = ctx, nil, onePerMessage
-}
-
-// flush ends the transaction, and returns the first error since the restart.
+// flush ends the transaction, and returns the first error since err was cleared.
 func (w *writer) flush() error {
 	if w.err == nil && w.Len() > 0 {
 		w.err = w.ctx.Err()

@@ -4,6 +4,7 @@
 package stream
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"math/rand/v2"
@@ -94,12 +95,7 @@ func New(desiredState *desired.State, reporter Reporter, options Options) *Clien
 	flag("switchyard_agent_stale", "1 while the agent cannot tell whether its view is current.", c.Stale)
 	factory.NewGaugeFunc(prometheus.GaugeOpts{
 		Name: "switchyard_agent_view_age_seconds", Help: "Time since the view was last known to be current, or since the agent started.",
-	}, func() float64 {
-		if at := c.current.Load(); at != nil {
-			return time.Since(*at).Seconds()
-		}
-		return time.Since(started).Seconds()
-	})
+	}, func() float64 { return time.Since(*cmp.Or(c.current.Load(), &started)).Seconds() })
 	return c
 }
 
@@ -167,15 +163,13 @@ func (c *Client) logEnding(e ending, failures int) {
 // candidates returns the addresses to try, in random order so that agents
 // spread, except that the one that has just failed comes last.
 func (c *Client) candidates(ctx context.Context, last ending, allFailed bool) []string {
-	addresses := c.known()
-	shuffle(addresses)
+	addresses := shuffled(c.known())
 	if len(c.Addresses) == 0 && c.Discover != nil && (allFailed || len(addresses) == 0) {
 		if found, err := c.Discover(ctx); err != nil {
 			c.Log.Warn("Cannot look the replicas up", zap.Error(err))
 		} else {
 			// The answer may be older than what the last stream said, so it only adds.
-			found = slices.Clone(found)
-			shuffle(found)
+			found = shuffled(found)
 			addresses = slices.Concat(found, slices.DeleteFunc(addresses, func(a string) bool { return slices.Contains(found, a) }))
 		}
 	}
@@ -188,15 +182,17 @@ func (c *Client) candidates(ctx context.Context, last ending, allFailed bool) []
 	return addresses
 }
 
-func shuffle(addresses []string) {
+func shuffled(addresses []string) []string {
+	addresses = slices.Clone(addresses)
 	rand.Shuffle(len(addresses), func(i, j int) { addresses[i], addresses[j] = addresses[j], addresses[i] })
+	return addresses
 }
 
 func (c *Client) known() []string {
 	if len(c.Addresses) > 0 {
-		return slices.Clone(c.Addresses)
+		return c.Addresses
 	}
-	return slices.Clone(c.desired.Replicas())
+	return c.desired.Replicas()
 }
 
 func (c *Client) dial(ctx context.Context, address string) (*grpc.ClientConn, error) {

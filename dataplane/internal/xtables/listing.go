@@ -15,10 +15,7 @@ type listing struct {
 // list reads the chains that owns accepts, and the jumps to them from others.
 func (p *Program) list(ctx context.Context, owns func(Chain) bool) (listing, error) {
 	saved, err := p.save(ctx)
-	if err != nil {
-		return listing{}, err
-	}
-	return parse(saved, owns), nil
+	return parse(saved, owns), err
 }
 
 // listChains is list for some chains only. It fails if one of them is missing.

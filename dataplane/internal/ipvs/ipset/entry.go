@@ -1,6 +1,7 @@
 package ipset
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"strings"
@@ -97,10 +98,7 @@ func decodeEntry(d *netlink.AttributeDecoder) Entry {
 		}
 	})
 	if peer.IsValid() {
-		if bits == 0 {
-			bits = peer.BitLen()
-		}
-		entry.Peer = netip.PrefixFrom(peer, bits)
+		entry.Peer = netip.PrefixFrom(peer, cmp.Or(bits, peer.BitLen()))
 	}
 	return entry
 }
