@@ -92,7 +92,6 @@ type Change struct {
 	Old, New *state.Service
 }
 
-// Name returns the name of the Service that changes.
 func (c Change) Name() state.Name { return cmp.Or(c.New, c.Old).Name }
 
 // Intent says what a ReadBack is for.

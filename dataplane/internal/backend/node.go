@@ -39,7 +39,6 @@ type PodDetector struct {
 	InterfacePrefix string
 }
 
-// Exists reports whether there is a detector.
 func (d PodDetector) Exists() bool { return d != PodDetector{} }
 
 // Equal reports whether both give the same rules.

@@ -84,7 +84,6 @@ func writeSynced(path string, content []byte) error {
 	return errors.Join(err, file.Sync(), file.Close())
 }
 
-// Close releases the store's files.
 func (s *Store) Close() (err error) {
 	if s.marker != nil {
 		err, s.marker = s.marker.Close(), nil

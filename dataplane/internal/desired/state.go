@@ -190,7 +190,6 @@ func (s *State) Replicas() []string {
 	return s.current.Replicas
 }
 
-// SetReplicas replaces them.
 func (s *State) SetReplicas(replicas []string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -212,7 +211,6 @@ func (s *State) Snapshot() (_ Snapshot, revision uint64) {
 	return snapshot, s.generation.revision
 }
 
-// Origin returns where the view came from.
 func (s *State) Origin() Origin {
 	s.mu.Lock()
 	defer s.mu.Unlock()

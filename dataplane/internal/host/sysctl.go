@@ -16,7 +16,6 @@ func (s Sysctl) path() string { return "/proc/sys/" + string(s) }
 
 func (s Sysctl) String() string { return strings.ReplaceAll(string(s), "/", ".") }
 
-// Get returns the value.
 func (s Sysctl) Get() (int, error) {
 	text, err := os.ReadFile(s.path())
 	if err != nil {

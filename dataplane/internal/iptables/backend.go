@@ -64,10 +64,8 @@ func New(ctx context.Context, settings backend.Settings, options Options) (*Back
 	return b, nil
 }
 
-// Variant returns the variant in use.
 func (b *Backend) Variant() xtables.Variant { return b.program.Variant() }
 
-// Stage implements backend.Backend.
 func (b *Backend) Stage(node backend.Node, changes []backend.Change) {
 	for _, change := range changes {
 		old := b.renderer.service(change.Old)
@@ -100,7 +98,6 @@ func (b *Backend) Stage(node backend.Node, changes []backend.Change) {
 	b.dispatch.render()
 }
 
-// Commit implements backend.Backend.
 func (b *Backend) Commit(ctx context.Context) error {
 	pending := b.rules.Pending()
 	if err := b.rules.Commit(ctx); err != nil {
@@ -152,7 +149,6 @@ func (b *Backend) try(ctx context.Context, names []state.Name) error {
 	return b.rules.Try(ctx, chains)
 }
 
-// ReadBack implements backend.Backend.
 func (b *Backend) ReadBack(ctx context.Context, intent backend.Intent) ([]backend.Difference, error) {
 	drifted, err := b.rules.ReadBack(ctx, intent)
 	return b.attribute(drifted), err
@@ -177,10 +173,8 @@ func (b *Backend) attribute(drifted []xtables.Drifted) (differences []backend.Di
 	return differences
 }
 
-// Intact implements backend.Backend.
 func (b *Backend) Intact(context.Context) (bool, error) { return b.rules.Intact() }
 
-// Close implements backend.Backend.
 func (b *Backend) Close() error { return b.rules.Close() }
 
 // Remove deletes this mode's chains in one variant. It succeeds on a host that

@@ -85,7 +85,6 @@ func New(ctx context.Context, settings backend.Settings, options Options) (*Back
 	return b, nil
 }
 
-// Stage implements backend.Backend.
 func (b *Backend) Stage(node backend.Node, changes []backend.Change) {
 	if rulesChanged := b.model.stage(node, changes); rulesChanged {
 		b.stageRules()
@@ -102,7 +101,6 @@ func (b *Backend) stageRules() {
 // them for every Commit would mean reading past every Service's.
 func (b *Backend) AddressesChanged() { b.addrsChanged = true }
 
-// Close implements backend.Backend.
 func (b *Backend) Close() error {
 	return errors.Join(b.rules.Close(), b.kernel.close())
 }

@@ -26,7 +26,6 @@ const (
 	maxDrainCheckGap = time.Minute
 )
 
-// Commit implements backend.Backend.
 func (b *Backend) Commit(ctx context.Context) error {
 	if b.kubeProxyRuns() {
 		b.needsReadBack = true

@@ -20,19 +20,16 @@ type Nest int
 // Attrs returns what has been built. It is valid until the next change.
 func (b *Builder) Attrs() Attrs { return b.data }
 
-// Len returns the number of bytes built.
 func (b *Builder) Len() int { return len(b.data) }
 
 // Reset empties the Builder and keeps its memory.
 func (b *Builder) Reset() { b.data = b.data[:0] }
 
-// Uint32 appends a number.
 func (b *Builder) Uint32(kind uint16, value uint32) {
 	b.header(kind, 4)
 	b.data = binary.BigEndian.AppendUint32(b.data, value)
 }
 
-// Uint64 appends a long number.
 func (b *Builder) Uint64(kind uint16, value uint64) {
 	b.header(kind, 8)
 	b.data = binary.BigEndian.AppendUint64(b.data, value)
@@ -135,7 +132,6 @@ func (a Attrs) SubsetOf(other Attrs) bool {
 	}
 }
 
-// Uint32 reads a value as a number.
 func (a Attrs) Uint32() uint32 {
 	if len(a) != 4 {
 		return 0
@@ -143,7 +139,6 @@ func (a Attrs) Uint32() uint32 {
 	return binary.BigEndian.Uint32(a)
 }
 
-// Text reads a value as text.
 func (a Attrs) Text() string { return string(bytes.TrimSuffix(a, []byte{0})) }
 
 func (a Attrs) kind() uint16 {

@@ -63,7 +63,6 @@ func New(settings backend.Settings) (*Backend, error) {
 	}, nil
 }
 
-// Stage implements [backend.Backend].
 func (b *Backend) Stage(node backend.Node, changes []backend.Change) { b.model.stage(node, changes) }
 
 // ReadBack implements [backend.Backend]. A missing table is one difference, not
@@ -79,7 +78,6 @@ func (b *Backend) ReadBack(ctx context.Context, intent backend.Intent) ([]backen
 	return b.model.compare(found, intent), nil
 }
 
-// Intact implements [backend.Backend].
 func (b *Backend) Intact(context.Context) (bool, error) {
 	hasRules := false
 	table, err := readTable(b.conn)
@@ -92,7 +90,6 @@ func (b *Backend) Intact(context.Context) (bool, error) {
 	return hasRules && !table.dormant, nil
 }
 
-// Close implements [backend.Backend].
 func (b *Backend) Close() error { return b.conn.Close() }
 
 // Remove deletes the family's table. It succeeds if there is none, also on a

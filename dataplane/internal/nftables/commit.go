@@ -13,7 +13,6 @@ import (
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
-// Commit implements [backend.Backend].
 func (b *Backend) Commit(ctx context.Context) error {
 	if !b.needsReadBack {
 		err := b.write(ctx, false)

@@ -84,7 +84,6 @@ type Traits struct {
 	SplitsDurations bool
 }
 
-// Options are what a Reconciler works with.
 type Options struct {
 	Family           state.Family
 	Backend          backend.Backend

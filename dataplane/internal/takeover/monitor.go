@@ -24,7 +24,6 @@ const (
 	removalAttempts = 5
 )
 
-// Options are a Monitor's settings.
 type Options struct {
 	Addresses Addresses
 	// ExcludeCIDRs are ranges in which virtual servers are never deleted.

@@ -12,7 +12,6 @@ import (
 // Table is an iptables table.
 type Table string
 
-// The tables.
 const (
 	NAT    Table = "nat"
 	Filter Table = "filter"
@@ -22,7 +21,6 @@ const (
 // Tables are those in which Switchyard has rules.
 var Tables = [...]Table{NAT, Filter}
 
-// Chain names a chain.
 type Chain struct {
 	Table Table
 	Name  string
@@ -48,7 +46,6 @@ func NewHook(table Table, builtin, to string) Hook {
 // length, and default options written out.
 type Rules string
 
-// Len returns the number of rules.
 func (r Rules) Len() int { return strings.Count(string(r), "\n") }
 
 // Rule joins the parts of one rule, leaving out those that are empty.

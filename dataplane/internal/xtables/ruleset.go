@@ -192,5 +192,4 @@ func driftedChains(edits []chainEdit) []Drifted {
 // Intact reports false if a table has been flushed.
 func (r *Ruleset) Intact() (bool, error) { return r.flushes.intact(r.sizes) }
 
-// Close releases sockets.
 func (r *Ruleset) Close() error { return r.flushes.close() }

@@ -12,7 +12,6 @@ import (
 // are invisible to the other.
 type Variant string
 
-// The variants.
 const (
 	// Auto follows the kubelet, and failing that the plain iptables on PATH.
 	Auto   Variant = "auto"

@@ -15,7 +15,6 @@ import (
 // Type says which fields of an Entry a set holds.
 type Type string
 
-// The types.
 const (
 	Addrs       Type = "hash:ip"          // Addr
 	Ports       Type = "bitmap:port"      // Port

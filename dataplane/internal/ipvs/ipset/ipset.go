@@ -35,7 +35,6 @@ var (
 	ErrInUse       = errors.New("an iptables rule still uses the set")
 )
 
-// Set describes a set.
 type Set struct {
 	Name   string
 	Type   Type
@@ -64,7 +63,6 @@ func Open() (*Conn, error) {
 	return c, nil
 }
 
-// Close releases the socket.
 func (c *Conn) Close() error { return c.socket.Close() }
 
 // Check fails unless the kernel could create the set.
@@ -181,7 +179,6 @@ func (c *Conn) List(name string) (map[Entry]struct{}, error) {
 	return entries, failure("listing", name, err)
 }
 
-// Names returns the names of all sets.
 func (c *Conn) Names() ([]string, error) {
 	const namesOnly = 1 << 1 // IPSET_FLAG_LIST_SETNAME
 	var names []string
