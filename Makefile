@@ -80,8 +80,10 @@ bench-full: build bin/bench ## Measure every target, IPVS under emulation first
 bin/bench:
 	go build -ldflags '$(LDFLAGS)' -o $@ ./bench
 
-# golangci-lint includes go vet's checks. SC2329 takes a function that only a trap calls for dead code.
+# go vet is the type check, and leaves its slower analyses to golangci-lint, which has them all.
+# SC2329 takes a function that only a trap calls for dead code.
 lint: ## Every check that runs none of the programs
+	go vet -buildtag -tags=integration,fullkernel,long,e2e ./...
 	$(call with,lint) golangci-lint run --timeout=15m
 	$(call with,lint) actionlint .github/workflows/*.yaml
 	$(call with,lint) grep -rlE '^#!/(usr/)?bin/(env )?(ba)?sh' .ci deploy scripts | xargs shellcheck --external-sources --source-path=SCRIPTDIR --exclude=SC2329
