@@ -42,11 +42,7 @@ func newTestbed(ctx context.Context, p plan, w workload) (_ *testbed, err error)
 	}
 	c.api = c.Store.(*apiserver.Server)
 	all := w.build(&c.pods)
-	for _, o := range all {
-		if hasEndpoints(o) {
-			c.churnable = append(c.churnable, o.(*discoveryv1.EndpointSlice))
-		}
-	}
+	c.churnable = slices.DeleteFunc(slicesIn(all), lacksEndpoints)
 	c.random.Shuffle(len(c.churnable), func(i, j int) { c.churnable[i], c.churnable[j] = c.churnable[j], c.churnable[i] })
 	if err := c.api.Apply(ctx, all...); err != nil {
 		return nil, errors.Join(err, c.Lab.Close())

@@ -99,19 +99,15 @@ func fromDump(path string) (workload, error) {
 			return workload{}, err
 		}
 	}
-	if !slices.ContainsFunc(all, hasEndpoints) {
+	if len(slices.DeleteFunc(slicesIn(all), lacksEndpoints)) == 0 {
 		return workload{}, errors.New("it has no EndpointSlice with endpoints: make it with kubectl get services,endpointslices -A -o yaml")
 	}
 	return workload{name: filepath.Base(path), build: func(*pods) []objects.Object { return all }}, nil
 }
 
-func hasEndpoints(o objects.Object) bool {
-	slice, ok := o.(*discoveryv1.EndpointSlice)
-	if !ok {
-		return false
-	}
+func lacksEndpoints(slice *discoveryv1.EndpointSlice) bool {
 	_, headless := slice.Labels[corev1.IsHeadlessService]
-	return !headless && len(slice.Endpoints) > 0
+	return headless || len(slice.Endpoints) == 0
 }
 
 func collect(document json.RawMessage, all *[]objects.Object) error {

@@ -19,12 +19,14 @@ import (
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/fleet"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/inspect"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/manifests"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/membership"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/server"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/store"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/streams"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/view"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/watch"
 	"github.com/switchyard-proxy/switchyard/internal/program"
+	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
 // replica is the parts of a running control plane.
@@ -101,7 +103,9 @@ func Run(ctx context.Context, config Config) error {
 	start(serving, r.publish)
 	start(serving, r.events.Run)
 	if r.api.Client != nil {
-		start(ctx, r.followScale)
+		start(ctx, func(ctx context.Context) {
+			membership.FollowScale(ctx, r.api.Client.AppsV1(), state.Name(config.Service), r.peers.SetWanted)
+		})
 		start(ctx, r.bootstrap)
 	}
 	if r.security.certificates != nil {
@@ -159,7 +163,17 @@ func newReplica(config Config, spawn fleet.Spawn) (*replica, error) {
 		Replica: config.Name, Store: r.store, Feed: r.feed, Fleet: r.fleet, Peers: r.peers, Streams: r.streams,
 		Barrier: &barrier.Service{Source: r.source, Store: r.store, Fleet: r.fleet, Peers: r.peers, CheckReady: r.streams.CheckReady},
 	}
-	r.server = server.New(r.streams, r.inspect, r.security.guard, r.security.serverOptions()...)
+	r.server = server.New(r.streams, r.inspect, r.security.guard, r.security.serverOptions...)
 	r.registerMetrics()
 	return r, nil
+}
+
+// bootstrap lets agents find this replica while its pod has no IP, until ctx ends.
+func (r *replica) bootstrap(ctx context.Context) {
+	c, service := &r.config, state.Name(r.config.Service)
+	self := membership.Self{
+		GRPC: membership.Socket(c.Listener.Addr()), HTTPPort: membership.Socket(c.HTTPListener.Addr()).Port(),
+		Pod: c.PodName, Node: c.NodeName, APIServer: r.apiAddress,
+	}
+	membership.NewBootstrap(self, service, r.store, r.api.Client.DiscoveryV1(), r.log).Run(ctx)
 }

@@ -15,9 +15,10 @@ import (
 // security is a replica's certificates and its checks of callers. With
 // --insecure it is the zero value, which has neither.
 type security struct {
-	certificates *auth.Certificates
-	guard        *auth.Guard
-	tokenFile    string
+	certificates  *auth.Certificates
+	guard         *auth.Guard
+	tokenFile     string
+	serverOptions []grpc.ServerOption
 }
 
 func (r *replica) newSecurity(spawn fleet.Spawn) (security, error) {
@@ -29,7 +30,8 @@ func (r *replica) newSecurity(spawn fleet.Spawn) (security, error) {
 		Client: client.CoreV1(), Service: state.Name(c.Service), Log: r.log, Metrics: r.registry,
 		CertFile: c.TLSCertFile, KeyFile: c.TLSKeyFile, CAFile: c.CAFile, CALifetime: c.CALifetime,
 	})
-	return security{certificates, auth.NewGuard(client, state.Name(c.AgentServiceAccount), spawn), c.TokenFile}, err
+	serverOptions := []grpc.ServerOption{grpc.Creds(credentials.NewTLS(certificates.TLSConfig()))}
+	return security{certificates, auth.NewGuard(client, state.Name(c.AgentServiceAccount), spawn), c.TokenFile, serverOptions}, err
 }
 
 // check fails while clients could not verify this replica.
@@ -38,13 +40,6 @@ func (s security) check() error {
 		return nil
 	}
 	return s.certificates.Check()
-}
-
-func (s security) serverOptions() []grpc.ServerOption {
-	if s.certificates == nil {
-		return nil
-	}
-	return []grpc.ServerOption{grpc.Creds(credentials.NewTLS(s.certificates.TLSConfig()))}
 }
 
 func (s security) httpListener(plain net.Listener) net.Listener {

@@ -89,7 +89,7 @@ func (v *statusVerb) run(ctx context.Context, c call) error {
 	if v.watch {
 		return v.keepShowing(ctx, c)
 	}
-	if err := c.Check(); err != nil {
+	if err := c.Check(ctx); err != nil {
 		return err
 	}
 	if v.wait > 0 {

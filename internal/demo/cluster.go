@@ -107,14 +107,12 @@ func (c *webCluster) awaitSync(ctx context.Context, before []*pb.NodeStatus) ([]
 	statuses := make([]*pb.NodeStatus, len(c.nodes))
 	for i, node := range c.nodes {
 		err := c.agents[i].Await(ctx, func() error {
-			fleet, err := c.inspect.ListNodes(ctx, &pb.ListNodesRequest{})
+			fleet, err := c.inspect.ListNodes(ctx, &pb.ListNodesRequest{Name: node.Name})
 			if err != nil {
 				return err
 			}
-			for _, status := range fleet.GetNodes() {
-				if status.GetName() == node.Name {
-					statuses[i] = status
-				}
+			if found := fleet.GetNodes(); len(found) > 0 {
+				statuses[i] = found[0]
 			}
 			if statuses[i].GetState() != pb.NodeState_NODE_STATE_IN_SYNC || statuses[i].GetAppliedRevision() <= before[i].GetAppliedRevision() {
 				return fmt.Errorf("it is not in sync: %v", statuses[i])

@@ -54,9 +54,10 @@ func DecodeSpec(record Record) (Spec, error) {
 	return spec, nil
 }
 
-func decodeNode(record Record) (Node, error) {
+// Node reads the stack of Unnamed. It returns the zero Node if there is none.
+func (s Stack) Node() (Node, error) {
 	var r pb.NodeRecord
-	d := fields{err: proto.Unmarshal([]byte(record), &r)}
+	d := fields{err: proto.Unmarshal([]byte(s[Own].Header()), &r)}
 	n := Node{r.GetName(), r.GetZone(), d.addrs(r.GetAddresses()), d.prefixes(r.GetPodCidrs()), r.GetEligible()}
 	if d.err != nil {
 		return Node{}, fmt.Errorf("reading the Node's record: %w", d.err)
@@ -64,9 +65,10 @@ func decodeNode(record Record) (Node, error) {
 	return n, nil
 }
 
-func decodeCluster(record Record) ([]netip.Prefix, error) {
+// ServiceCIDRs reads the stack of Unnamed, and returns the ranges that ClusterIPs come from.
+func (s Stack) ServiceCIDRs() ([]netip.Prefix, error) {
 	var r pb.ClusterRecord
-	d := fields{err: proto.Unmarshal([]byte(record), &r)}
+	d := fields{err: proto.Unmarshal([]byte(s[Cluster].Header()), &r)}
 	serviceCIDRs := d.prefixes(r.GetServiceCidrs())
 	if d.err != nil {
 		return nil, fmt.Errorf("reading the cluster's record: %w", d.err)

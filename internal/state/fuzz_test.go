@@ -42,8 +42,9 @@ func FuzzHeader(f *testing.F) {
 	f.Add([]byte(EncodeCluster(ranges)))
 	f.Fuzz(func(t *testing.T, record []byte) {
 		stable(t, Record(record), DecodeSpec, func(spec Spec) Record { return spec.Encode() })
-		stable(t, Record(record), decodeNode, func(node Node) Record { return node.Encode() })
-		stable(t, Record(record), decodeCluster, EncodeCluster)
+		stack := func(header Record) Stack { return Stack{Cluster: {header: header}, Own: {header: header}} }
+		stable(t, Record(record), func(r Record) (Node, error) { return stack(r).Node() }, func(node Node) Record { return node.Encode() })
+		stable(t, Record(record), func(r Record) ([]netip.Prefix, error) { return stack(r).ServiceCIDRs() }, EncodeCluster)
 		for _, family := range Families {
 			if service, _ := (Stack{NewEntry(web, Record(record), nil)}).Resolve(family); service != nil && service.Describe().GetFamily() != family.String() {
 				t.Fatalf("resolved %+v in %s", service, family)

@@ -81,9 +81,6 @@ func (a *Addresses) Frontends(port PortSpec) iter.Seq[Frontend] {
 // Stack is one Service's entry in each layer.
 type Stack [len(Levels)]*Entry
 
-// Node reads the stack of Unnamed. It returns the zero Node if there is none.
-func (s Stack) Node() (Node, error) { return decodeNode(s[Own].Header()) }
-
 // Digest tells this version of a Service from any other.
 func (s Stack) Digest() (sum Digest) {
 	for _, entry := range s {
@@ -91,9 +88,6 @@ func (s Stack) Digest() (sum Digest) {
 	}
 	return sum
 }
-
-// ServiceCIDRs reads the stack of Unnamed, and returns the ranges that ClusterIPs come from.
-func (s Stack) ServiceCIDRs() ([]netip.Prefix, error) { return decodeCluster(s[Cluster].Header()) }
 
 // Resolve lays the entries over one another. It returns nil if the Service
 // does not exist in the family.

@@ -33,7 +33,9 @@ const maxServingLifetime = 7 * 24 * time.Hour
 
 func (c *Certificates) renewOwn(ctx context.Context) error {
 	err := c.syncSecret(ctx)
-	if err == nil {
+	if err != nil {
+		err = fmt.Errorf("keeping the CA in Secret %s/%s: %w", c.namespace, c.name, err)
+	} else {
 		var certificates []*x509.Certificate
 		for _, ca := range c.authorities {
 			certificates = append(certificates, ca.Leaf)
@@ -47,12 +49,7 @@ func (c *Certificates) renewOwn(ctx context.Context) error {
 
 // syncSecret reads the CAs, which the Secret holds under one key each, and
 // replaces those that are due. Of replicas that try at once, one succeeds.
-func (c *Certificates) syncSecret(ctx context.Context) (err error) {
-	defer func() {
-		if err != nil {
-			err = fmt.Errorf("keeping the CA in Secret %s/%s: %w", c.namespace, c.name, err)
-		}
-	}()
+func (c *Certificates) syncSecret(ctx context.Context) error {
 	secrets := c.Client.Secrets(c.namespace)
 	secret, err := secrets.Get(ctx, c.name, metav1.GetOptions{})
 	absent := apierrors.IsNotFound(err)

@@ -8,6 +8,7 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -64,6 +65,7 @@ func NewCertificates(options CertificateOptions) (*Certificates, error) {
 		expiry:   gauge("switchyard_certificate_expiry_timestamp_seconds", "When the serving certificate, and the longest-lived CA, expire."),
 		lifetime: gauge("switchyard_certificate_lifetime_seconds", "The whole time for which each is valid."),
 	}
+	c.bundle.Store(new([]byte))
 	if options.CertFile != "" {
 		return c, c.loadFiles()
 	}
@@ -87,12 +89,7 @@ func (c *Certificates) Check() error {
 }
 
 // Bundle returns the CA certificates that clients trust, in PEM.
-func (c *Certificates) Bundle() []byte {
-	if bundle := c.bundle.Load(); bundle != nil {
-		return *bundle
-	}
-	return nil
-}
+func (c *Certificates) Bundle() []byte { return *c.bundle.Load() }
 
 // Run renews until ctx ends. A failure leaves the current certificate in use.
 func (c *Certificates) Run(ctx context.Context) {
@@ -136,17 +133,12 @@ func lifetime(certificate *x509.Certificate) time.Duration {
 
 // setBundle takes a bundle as the one that clients trust, unless it holds no certificate.
 func (c *Certificates) setBundle(bundle []byte) error {
-	var last *x509.Certificate
-	for _, ca := range parseCertificates(bundle) {
-		if last == nil || ca.NotAfter.After(last.NotAfter) {
-			last = ca
-		}
-	}
-	if last == nil {
+	authorities := parseCertificates(bundle)
+	if len(authorities) == 0 {
 		return errors.New("it holds no certificate")
 	}
 	c.bundle.Store(&bundle)
-	c.observe("ca", last)
+	c.observe("ca", slices.MaxFunc(authorities, func(a, b *x509.Certificate) int { return a.NotAfter.Compare(b.NotAfter) }))
 	return nil
 }
 

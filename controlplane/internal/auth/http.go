@@ -2,6 +2,7 @@ package auth
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"crypto/tls"
 	"net"
@@ -26,17 +27,14 @@ func (g *Guard) Protect(permission Permission, handler http.Handler) http.Handle
 		}
 		from, _ := netip.ParseAddrPort(r.RemoteAddr)
 		err := g.Allow(r.Context(), Caller{r.Header.Get("Authorization"), from.Addr()}, permission)
-		code, known := map[codes.Code]int{
+		if err == nil {
+			handler.ServeHTTP(w, r)
+			return
+		}
+		code := map[codes.Code]int{
 			codes.Unauthenticated: http.StatusUnauthorized, codes.PermissionDenied: http.StatusForbidden, codes.ResourceExhausted: http.StatusTooManyRequests,
 		}[status.Code(err)]
-		switch {
-		case err == nil:
-			handler.ServeHTTP(w, r)
-		case known:
-			http.Error(w, status.Convert(err).Message(), code)
-		default:
-			http.Error(w, status.Convert(err).Message(), http.StatusServiceUnavailable)
-		}
+		http.Error(w, status.Convert(err).Message(), cmp.Or(code, http.StatusServiceUnavailable))
 	})
 }
 

@@ -2,6 +2,7 @@ package barrier
 
 import (
 	"context"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -34,10 +35,7 @@ func (s *Service) Confirm(ctx context.Context, request *pb.ConfirmRequest, send 
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 
-	response := &pb.ConfirmResponse{Absent: s.Fleet.Absent()}
-	for node := range s.Fleet.Connected() {
-		response.Connected = append(response.Connected, node)
-	}
+	response := &pb.ConfirmResponse{Absent: s.Fleet.Absent(), Connected: slices.Collect(maps.Keys(s.Fleet.Connected()))}
 	if err := send(response); err != nil {
 		return err
 	}
@@ -65,7 +63,11 @@ func (s *Service) Confirm(ctx context.Context, request *pb.ConfirmRequest, send 
 		response, scan = &pb.ConfirmResponse{}, false
 		select {
 		case first := <-outcomes:
-			for _, outcome := range slices.Insert(drain(outcomes), 0, first) {
+			waiting := []*pb.Straggler{first}
+			for range len(outcomes) { // the channel has no other reader
+				waiting = append(waiting, <-outcomes)
+			}
+			for _, outcome := range waiting {
 				if outcome.GetReason() == "" {
 					response.Confirmed = append(response.Confirmed, outcome.GetNode())
 				} else {
@@ -78,15 +80,6 @@ func (s *Service) Confirm(ctx context.Context, request *pb.ConfirmRequest, send 
 			return nil
 		}
 	}
-}
-
-// drain returns what is waiting in a channel that has no other reader.
-func drain[T any](c <-chan T) []T {
-	waiting := make([]T, len(c))
-	for i := range waiting {
-		waiting[i] = <-c
-	}
-	return waiting
 }
 
 // passBarrier asks an agent until it confirms or leaves. An outcome with no reason is a confirmation.

@@ -1,6 +1,7 @@
 package dashboard
 
 import (
+	"cmp"
 	"encoding/json"
 	"math"
 	"net/http"
@@ -69,10 +70,7 @@ var httpStatuses = map[codes.Code]int{
 }
 
 func refuse(w http.ResponseWriter, err error) {
-	code, known := httpStatuses[status.Code(err)]
-	if !known {
-		code = http.StatusInternalServerError
-	}
+	code := cmp.Or(httpStatuses[status.Code(err)], http.StatusInternalServerError)
 	http.Error(w, status.Convert(err).Message(), code)
 }
 

@@ -63,16 +63,15 @@ type statusCache struct {
 	latest *fleetStatus
 }
 
-func (s *statusCache) get(ctx context.Context, inspect pb.InspectServer) (*fleetStatus, error) {
+func (s *statusCache) get(ctx context.Context, inspect pb.InspectServer) (_ *fleetStatus, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.latest != nil && time.Since(s.latest.taken) < statusLife {
 		return s.latest, nil
 	}
 	// Others will be given the result, so this caller's leaving must not cut it short.
-	c, err := readStatus(context.WithoutCancel(ctx), inspect)
-	s.latest = c
-	return c, err
+	s.latest, err = readStatus(context.WithoutCancel(ctx), inspect)
+	return s.latest, err
 }
 
 func readStatus(ctx context.Context, inspect pb.InspectServer) (*fleetStatus, error) {

@@ -3,6 +3,7 @@
 package events
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"fmt"
@@ -131,7 +132,7 @@ func (r *Recorder) create(ctx context.Context, name string, e Event) error {
 	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
 	defer cancel()
 	object := &eventsv1.Event{
-		ObjectMeta:          metav1.ObjectMeta{Name: name, Namespace: e.About.Namespace},
+		ObjectMeta:          metav1.ObjectMeta{Name: name, Namespace: cmp.Or(e.About.Namespace, metav1.NamespaceDefault)},
 		EventTime:           metav1.NowMicro(),
 		ReportingController: "switchyard",
 		ReportingInstance:   r.instance,
@@ -143,9 +144,6 @@ func (r *Recorder) create(ctx context.Context, name string, e Event) error {
 	}
 	if e.Warning {
 		object.Type = corev1.EventTypeWarning
-	}
-	if object.Namespace == "" {
-		object.Namespace = metav1.NamespaceDefault
 	}
 	_, err := r.client.Events(object.Namespace).Create(ctx, object, metav1.CreateOptions{})
 	return err

@@ -16,11 +16,7 @@ var (
 )
 
 // Describe implements prometheus.Collector.
-func (p *Peers) Describe(descriptions chan<- *prometheus.Desc) {
-	descriptions <- nodesMetric
-	descriptions <- replicasMetric
-	descriptions <- maxLagMetric
-}
+func (p *Peers) Describe(descs chan<- *prometheus.Desc) { prometheus.DescribeByCollect(p, descs) }
 
 // Collect implements prometheus.Collector.
 func (p *Peers) Collect(metrics chan<- prometheus.Metric) {

@@ -42,15 +42,6 @@ func decode(content []byte) (*apiObjects, error) {
 	return decoded, nil
 }
 
-func (o *apiObjects) addAll(values []json.RawMessage, implied metav1.TypeMeta) error {
-	for _, value := range values {
-		if err := o.add(value, implied); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
 // add takes in one value. The items of a typed list have their type implied.
 func (o *apiObjects) add(value json.RawMessage, implied metav1.TypeMeta) error {
 	var head struct {
@@ -75,7 +66,12 @@ func (o *apiObjects) add(value json.RawMessage, implied metav1.TypeMeta) error {
 		if err := json.Unmarshal(head.Items, &items); err != nil {
 			return fmt.Errorf("items: %w", err)
 		}
-		return o.addAll(items, metav1.TypeMeta{Kind: itemKind, APIVersion: version})
+		for _, item := range items {
+			if err := o.add(item, metav1.TypeMeta{Kind: itemKind, APIVersion: version}); err != nil {
+				return err
+			}
+		}
+		return nil
 	}
 	switch version + " " + kind {
 	case "v1 Service":

@@ -51,7 +51,9 @@ func New(into *store.Store, path string, agents labels.Selector, log *zap.Logger
 	if _, err := os.Stat(path); err != nil {
 		return nil, fmt.Errorf("reading manifests: %w", err)
 	}
-	return &Source{store: into, agents: agents, path: filepath.Clean(path), log: log, files: map[string]*manifest{}, relists: make(store.Relists)}, nil
+	m := &Source{store: into, agents: agents, path: filepath.Clean(path), log: log, files: map[string]*manifest{}, relists: make(store.Relists)}
+	m.failure.Store(new(error))
+	return m, nil
 }
 
 // ContactAge is always zero: the files are all there is to know.
@@ -74,12 +76,7 @@ func (m *Source) WaitObserved(ctx context.Context, _ store.ConsistentRead) error
 }
 
 // Failure returns what is wrong with the first file that cannot be read, or nil.
-func (m *Source) Failure() error {
-	if failure := m.failure.Load(); failure != nil {
-		return *failure
-	}
-	return nil
-}
+func (m *Source) Failure() error { return *m.failure.Load() }
 
 // Run follows the files until ctx ends.
 func (m *Source) Run(ctx context.Context) {

@@ -1,6 +1,7 @@
 package membership
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -176,12 +177,8 @@ func (b *Bootstrap) isDead(ctx context.Context, socket netip.AddrPort, refusing 
 		_ = conn.Close()
 		return false
 	}
-	since, known := b.refusing[socket]
-	if !known {
-		since = time.Now()
-	}
-	refusing[socket] = since
-	return time.Since(since) > deadAfter
+	refusing[socket] = cmp.Or(b.refusing[socket], time.Now())
+	return time.Since(refusing[socket]) > deadAfter
 }
 
 var errOtherPorts = errors.New("it lists replicas with other ports, which must leave it first")

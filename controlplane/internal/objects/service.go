@@ -44,7 +44,7 @@ func NewService(object *corev1.Service) *Service {
 	}
 	s.readPolicies(spec)
 	for _, port := range spec.Ports {
-		protocol, known := parseProtocol(port.Protocol)
+		protocol, known := protocols[port.Protocol]
 		if !known {
 			s.report(UnusableField, "Port %d is not forwarded: its protocol %q is unknown.", port.Port, port.Protocol)
 			continue
@@ -64,16 +64,8 @@ func (s *Service) report(reason Reason, format string, args ...any) {
 	}
 }
 
-func parseProtocol(protocol corev1.Protocol) (_ state.Protocol, known bool) {
-	switch protocol {
-	case corev1.ProtocolTCP, "":
-		return state.TCP, true
-	case corev1.ProtocolUDP:
-		return state.UDP, true
-	case corev1.ProtocolSCTP:
-		return state.SCTP, true
-	}
-	return 0, false
+var protocols = map[corev1.Protocol]state.Protocol{
+	"": state.TCP, corev1.ProtocolTCP: state.TCP, corev1.ProtocolUDP: state.UDP, corev1.ProtocolSCTP: state.SCTP,
 }
 
 func (s *Service) readPolicies(spec *corev1.ServiceSpec) {

@@ -30,7 +30,7 @@ func NewSlice(object *discoveryv1.EndpointSlice) *Slice {
 		return nil
 	}
 	for _, port := range object.Ports {
-		protocol, known := parseProtocol(ptr.Deref(port.Protocol, corev1.ProtocolTCP))
+		protocol, known := protocols[ptr.Deref(port.Protocol, corev1.ProtocolTCP)]
 		// The API does not check the range of a slice's port.
 		if number := ptr.Deref(port.Port, 0); known && port.Name != nil && ValidPort(number) {
 			s.Ports = append(s.Ports, SlicePort{*port.Name, protocol, uint16(number)})

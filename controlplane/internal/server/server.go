@@ -9,11 +9,15 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/encoding"
+	"google.golang.org/grpc/encoding/proto"
 	"google.golang.org/grpc/health"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/mem"
 
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/auth"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/feed"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/inspect"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/streams"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
@@ -38,7 +42,7 @@ func New(agents *streams.Service, inspection *inspect.Service, guard *auth.Guard
 		grpc.StreamInterceptor(s.guardStream),
 		grpc.WaitForHandlers(true),
 		grpc.MaxHeaderListSize(32<<10),
-		grpc.ForceServerCodecV2(newCodec()),
+		grpc.ForceServerCodecV2(codec{encoding.GetCodecV2(proto.Name)}),
 		grpc.MaxRecvMsgSize(maxRequestBytes),
 		grpc.MaxConcurrentStreams(64),
 		grpc.ConnectionTimeout(30*time.Second),
@@ -93,4 +97,14 @@ func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 	case <-time.After(time.Second):
 	}
 	return nil
+}
+
+// codec is gRPC's protobuf codec, except that it sends a feed.Message as it is.
+type codec struct{ encoding.CodecV2 }
+
+func (c codec) Marshal(v any) (mem.BufferSlice, error) {
+	if message, encoded := v.(feed.Message); encoded {
+		return message, nil
+	}
+	return c.CodecV2.Marshal(v)
 }

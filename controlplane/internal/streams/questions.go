@@ -26,9 +26,6 @@ var errStreamEnded = status.Error(codes.Unavailable, "the agent's stream has end
 func (s *session) Ask(ctx context.Context, question *pb.Question) (*pb.Answer, error) {
 	q, answered := &s.questions, make(chan *pb.Answer, 1)
 	q.mu.Lock()
-	if q.waiting == nil {
-		q.waiting = map[uint64]chan *pb.Answer{}
-	}
 	q.lastID++
 	question.Id, q.waiting[q.lastID] = q.lastID, answered
 	q.mu.Unlock()

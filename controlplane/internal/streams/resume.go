@@ -42,7 +42,7 @@ func (s *session) resume(ctx context.Context, held *state.Digests) error {
 
 	ctx, freeSlot := context.WithCancel(ctx)
 	defer freeSlot()
-	if err := s.waitFor(ctx, s.service.takeSlot(ctx)); err != nil {
+	if err := s.waitFor(ctx, s.service.takeSlot); err != nil {
 		return err
 	}
 	snapshot = s.Snapshot()
@@ -83,19 +83,16 @@ func (s *session) catchUp(ctx context.Context, versions state.Versions) error {
 	}
 }
 
-// takeSlot returns a wait for a transfer slot, which is held until transfer ends or
-// its time is up.
-func (s *Service) takeSlot(transfer context.Context) func(context.Context) error {
-	return func(ctx context.Context) error {
-		select {
-		case s.transfers <- struct{}{}:
-			release := sync.OnceFunc(func() { <-s.transfers })
-			context.AfterFunc(transfer, release)
-			time.AfterFunc(slotHold, release)
-			return nil
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		}
+// takeSlot waits for a transfer slot, which is held until ctx ends or its time is up.
+func (s *Service) takeSlot(ctx context.Context) error {
+	select {
+	case s.transfers <- struct{}{}:
+		release := sync.OnceFunc(func() { <-s.transfers })
+		context.AfterFunc(ctx, release)
+		time.AfterFunc(slotHold, release)
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
 	}
 }
 

@@ -45,7 +45,7 @@ func (s *Service) newSession(stream pb.Feed_WatchServer, hello *pb.Hello, end co
 	session := &session{
 		Cursor: s.Feed.Open(hello.GetNode()), service: s, stream: stream, hello: hello, end: end,
 		buckets: make(chan *pb.Buckets, 1), heartbeat: time.NewTimer(heartbeatPeriod),
-		questions:     questions{toSend: make(chan *pb.Question)},
+		questions:     questions{toSend: make(chan *pb.Question), waiting: map[uint64]chan *pb.Answer{}},
 		agentVersions: state.VersionsFromProto(hello.GetVersions()), reportPeriod: minReportPeriod,
 	}
 	session.agent = s.Fleet.Join(hello, session)

@@ -104,17 +104,8 @@ func trueFirst(a, b bool) int {
 	return 1
 }
 
-func (p *pool) anyReady() bool {
-	return slices.ContainsFunc(p.candidates, func(c candidate) bool { return c.Ready })
-}
-
 func zoneHints(c candidate) []string { return c.ForZones }
 func nodeHints(c candidate) []string { return c.ForNodes }
-
-// hinted reports whether a kind of hint counts: only if every ready endpoint has it.
-func (p *pool) hinted(hints func(candidate) []string) bool {
-	return !slices.ContainsFunc(p.candidates, func(c candidate) bool { return c.Ready && len(hints(c)) == 0 })
-}
 
 func (s selection) add(layer LayerID, p *pool, c candidate, role state.Role) {
 	s[layer] = append(s[layer], state.Endpoint{
@@ -124,7 +115,7 @@ func (s selection) add(layer LayerID, p *pool, c candidate, role state.Role) {
 
 // addCluster selects the ready endpoints, or failing that the draining ones.
 func (s selection) addCluster(p *pool) {
-	anyReady := p.anyReady()
+	anyReady := slices.ContainsFunc(p.candidates, func(c candidate) bool { return c.Ready })
 	for _, c := range p.candidates {
 		switch {
 		case c.Ready || (!anyReady && c.Draining()):
@@ -164,7 +155,8 @@ func (s selection) addLocal(p *pool) {
 // addHinted gives each zone or node that hints name the ready endpoints that
 // name it. A zone or node that no hint names gets nothing here, and so uses a wider layer.
 func (s selection) addHinted(p *pool, level state.Level, hints func(candidate) []string) {
-	if !p.hinted(hints) {
+	// A kind of hint counts only if every ready endpoint has it.
+	if slices.ContainsFunc(p.candidates, func(c candidate) bool { return c.Ready && len(hints(c)) == 0 }) {
 		return
 	}
 	for _, c := range p.candidates {

@@ -134,19 +134,17 @@ func (v *View) slicesOf(name state.Name) []*objects.Slice {
 }
 
 func (v *View) putSlice(name state.Name, slice *objects.Slice) {
-	position := func(s *service) int {
-		i, _ := slices.BinarySearchFunc(s.slices, name, func(s *objects.Slice, name state.Name) int { return cmp.Compare(s.Name, name) })
-		return i
-	}
+	byName := func(s *objects.Slice, name state.Name) int { return cmp.Compare(s.Name, name) }
 	if owner, known := v.sliceOwner[name]; known {
 		s := v.touch(owner)
-		i := position(s)
+		i, _ := slices.BinarySearchFunc(s.slices, name, byName)
 		s.slices = slices.Delete(s.slices, i, i+1)
 		delete(v.sliceOwner, name)
 	}
 	if slice != nil {
 		s := v.touch(slice.Service)
-		s.slices = slices.Insert(s.slices, position(s), slice)
+		i, _ := slices.BinarySearchFunc(s.slices, name, byName)
+		s.slices = slices.Insert(s.slices, i, slice)
 		v.sliceOwner[name] = slice.Service
 	}
 }

@@ -66,8 +66,9 @@ func (c *cluster) connect() (*api, error) {
 	return &api{config, core, discovery}, nil
 }
 
-func (c *cluster) namespace() (string, error) {
-	namespace, _, err := c.kubeconfig.Namespace()
+// Namespace returns that of the kubeconfig's context, or else "default".
+func (c *Client) Namespace() (string, error) {
+	namespace, _, err := c.cluster.kubeconfig.Namespace()
 	if err != nil && !clientcmd.IsEmptyConfig(err) {
 		return "", fmt.Errorf("reading the kubeconfig: %w", err)
 	}

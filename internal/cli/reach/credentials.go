@@ -40,11 +40,7 @@ func (c *Client) credentials(ctx context.Context) (credentials, error) {
 	if c.options.Insecure {
 		return credentials{dialOptions: trust.InsecureDialOptions()}, nil
 	}
-	bundle, err := c.bundle(ctx)
-	if err != nil {
-		return credentials{}, err
-	}
-	config, err := c.tlsConfig(bundle)
+	bundle, config, err := c.ca(ctx)
 	if err != nil {
 		return credentials{}, err
 	}
@@ -56,25 +52,24 @@ func (c *Client) credentials(ctx context.Context) (credentials, error) {
 	return credentials{options, config}, err
 }
 
-func (c *Client) tlsConfig(bundle []byte) (*tls.Config, error) {
+func (c *Client) ca(ctx context.Context) (bundle []byte, _ *tls.Config, err error) {
+	if bundle, err = c.bundle(ctx); err != nil {
+		return nil, nil, err
+	}
 	config, err := trust.TLSConfig(bundle)
 	if err != nil {
-		return nil, fmt.Errorf("%w: it must be PEM, as in the key %s of the ConfigMap %s%s", err, trust.CAKey, c.options.Service, trust.CASuffix)
+		err = fmt.Errorf("%w: it must be PEM, as in the key %s of the ConfigMap %s%s", err, trust.CAKey, c.options.Service, trust.CASuffix)
 	}
-	return config, nil
-}
-
-func (c *Client) readCAFile() ([]byte, error) {
-	bundle, err := os.ReadFile(c.options.CAFile)
-	if err != nil {
-		return nil, fmt.Errorf("reading --ca-file: %w", err)
-	}
-	return bundle, nil
+	return bundle, config, err
 }
 
 func (c *Client) bundle(ctx context.Context) ([]byte, error) {
 	if c.options.CAFile != "" {
-		return c.readCAFile()
+		bundle, err := os.ReadFile(c.options.CAFile)
+		if err != nil {
+			return nil, fmt.Errorf("reading --ca-file: %w", err)
+		}
+		return bundle, nil
 	}
 	api, err := c.cluster.api()
 	if err != nil {

@@ -73,17 +73,13 @@ func New(options Options) (*Client, error) {
 
 // Check finds the mistakes that no later try can get past: those in the flags,
 // and in the files that they name. It makes no connection.
-func (c *Client) Check() error {
+func (c *Client) Check(ctx context.Context) error {
 	o := c.options
 	if _, err := c.namedRoutes(); err != nil {
 		return err
 	}
 	if o.CAFile != "" {
-		bundle, err := c.readCAFile()
-		if err != nil {
-			return err
-		}
-		if _, err := c.tlsConfig(bundle); err != nil {
+		if _, _, err := c.ca(ctx); err != nil {
 			return err
 		}
 	}
@@ -103,9 +99,6 @@ func (c *Client) Close() {
 		c.current = nil
 	}
 }
-
-// Namespace returns that of the kubeconfig's context, or else "default".
-func (c *Client) Namespace() (string, error) { return c.cluster.namespace() }
 
 // Inspect runs f with a client of one replica. If that replica fails to answer,
 // the next call picks one afresh.
@@ -137,7 +130,10 @@ func (c *Client) link(ctx context.Context) (*link, error) {
 }
 
 func (c *Client) choose(ctx context.Context) (*link, error) {
-	routes, err := c.routes(ctx)
+	routes, err := c.namedRoutes()
+	if len(c.options.Addresses) == 0 {
+		routes, err = c.cluster.routes(ctx)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -202,14 +198,6 @@ func directRoute(host string, grpcPort, httpPort uint16) route {
 			return new(net.Dialer).DialContext(ctx, "tcp", address(port))
 		},
 	}
-}
-
-// routes returns at least one route, the direct ones first.
-func (c *Client) routes(ctx context.Context) ([]route, error) {
-	if len(c.options.Addresses) == 0 {
-		return c.cluster.routes(ctx)
-	}
-	return c.namedRoutes()
 }
 
 func (c *Client) namedRoutes() (routes []route, _ error) {
