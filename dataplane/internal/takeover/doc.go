@@ -19,7 +19,7 @@
 // kube-proxy can start between two observations. So whoever is about to delete its
 // rules, or to write to IPVS, checks for it once more, but publishes nothing.
 //
-// state.go decides, and does no I/O. probe.go observes, monitor.go has the one
-// goroutine that joins them, and remove.go deletes. synced.go is for the way back,
-// from Switchyard to kube-proxy.
+// state.go decides, and does no I/O. probe.go and rules.go observe, monitor.go
+// has the one goroutine that joins them, and remove.go deletes. synced.go is for
+// the way back, from Switchyard to kube-proxy.
 package takeover

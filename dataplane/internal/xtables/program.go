@@ -17,7 +17,6 @@ import (
 
 	"github.com/coreos/go-iptables/iptables"
 
-	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
@@ -141,33 +140,4 @@ func run(ctx context.Context, input []byte, name string, args ...string) ([]byte
 		return nil, fmt.Errorf("%s: %w", name, err)
 	}
 	return stdout.Bytes(), nil
-}
-
-// Chains returns the chains that owns accepts.
-func (p *Program) Chains(ctx context.Context, owns func(Chain) bool) (map[Chain]Rules, error) {
-	found, err := p.list(ctx, owns)
-	return found.chains, err
-}
-
-// Remove deletes the chains that owns accepts, and all jumps to them. A chain
-// among shared stays if a chain that is not being removed jumps to it. Remove
-// returns the chains that it has deleted.
-func (p *Program) Remove(ctx context.Context, owns func(Chain) bool, shared ...Chain) (map[Chain]Rules, error) {
-	found, err := p.list(ctx, owns)
-	if err != nil {
-		return nil, err
-	}
-	for hook := range found.hooks {
-		if target := (Chain{hook.From.Table, jumpTarget(hook.Rule)}); slices.Contains(shared, target) {
-			delete(found.chains, target)
-			delete(found.hooks, hook)
-		}
-	}
-	var none Ruleset
-	chains, hooks := none.chains.Compare(found.chains, backend.Compare), none.hooks.Compare(found.hooks, backend.Compare)
-	// The nat table goes last, because reject rules without it would turn working Services away.
-	for _, table := range [...]Table{Mangle, Filter, NAT} {
-		err = errors.Join(err, p.write(ctx, table, plan(inTable(table, chains), fromTable(table, hooks))))
-	}
-	return found.chains, err
 }

@@ -1,0 +1,38 @@
+package xtables
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
+)
+
+// Chains returns the chains that owns accepts.
+func (p *Program) Chains(ctx context.Context, owns func(Chain) bool) (map[Chain]Rules, error) {
+	found, err := p.list(ctx, owns)
+	return found.chains, err
+}
+
+// Remove deletes the chains that owns accepts, and all jumps to them. A chain
+// among shared stays if a chain that is not being removed jumps to it. Remove
+// returns the chains that it has deleted.
+func (p *Program) Remove(ctx context.Context, owns func(Chain) bool, shared ...Chain) (map[Chain]Rules, error) {
+	found, err := p.list(ctx, owns)
+	if err != nil {
+		return nil, err
+	}
+	for hook := range found.hooks {
+		if target := (Chain{hook.From.Table, jumpTarget(hook.Rule)}); slices.Contains(shared, target) {
+			delete(found.chains, target)
+			delete(found.hooks, hook)
+		}
+	}
+	var none Ruleset
+	chains, hooks := none.chains.Compare(found.chains, backend.Compare), none.hooks.Compare(found.hooks, backend.Compare)
+	// The nat table goes last, because reject rules without it would turn working Services away.
+	for _, table := range [...]Table{Mangle, Filter, NAT} {
+		err = errors.Join(err, p.write(ctx, table, plan(inTable(table, chains), fromTable(table, hooks))))
+	}
+	return found.chains, err
+}
