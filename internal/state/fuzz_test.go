@@ -33,8 +33,8 @@ func FuzzEndpoint(f *testing.F) {
 	})
 }
 
-// FuzzHeader reads any bytes as each kind of header. What is accepted must encode to the same again.
-func FuzzHeader(f *testing.F) {
+// FuzzSpec reads any bytes as each kind of header. What is accepted must encode to the same again.
+func FuzzSpec(f *testing.F) {
 	spec, ranges := header(), []netip.Prefix{netip.MustParsePrefix("10.0.0.0/8"), netip.MustParsePrefix("fd00::/64")}
 	spec.Families[0].SourceRanges, spec.Conflicts = ranges, []Socket{{netip.IPv4Unspecified(), UDP, 30053}}
 	f.Add([]byte(spec.Encode()))
