@@ -26,7 +26,6 @@ func TestOnlyPortsThatKubeProxyDoesNotHoldAreFaults(t *testing.T) {
 	healthCheckPort := uint16(local.Spec.HealthCheckNodePort)
 	m.awaitPage(healthCheckPort, "/")
 	events := m.API.Client.EventsV1().Events(metav1.NamespaceDefault)
-	m.must(events.DeleteCollection(t.Context(), metav1.DeleteOptions{}, metav1.ListOptions{}))
 
 	m.startAgentWithoutHostPID()
 	fleet := harness.Inspect(t, m.ControlPlanes[0].Address)
@@ -50,7 +49,8 @@ func TestOnlyPortsThatKubeProxyDoesNotHoldAreFaults(t *testing.T) {
 	var warnings []eventsv1.Event
 	expected := func(e eventsv1.Event) bool { return e.Regarding.Name == squatted.Name }
 	harness.Eventually(t, func() error {
-		list, err := events.List(t.Context(), metav1.ListOptions{})
+		// kube-proxy has Warnings of its own, when its two families want the same port.
+		list, err := events.List(t.Context(), metav1.ListOptions{FieldSelector: "reportingController=switchyard"})
 		if err != nil {
 			return err
 		}
