@@ -14,6 +14,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/client-go/util/connrotation"
 
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/membership"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/view"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/watch"
 	"github.com/switchyard-proxy/switchyard/internal/program"
@@ -73,14 +74,11 @@ func (c *Config) viewOptions(addresses []string) view.Options {
 		if err != nil {
 			continue
 		}
-		if !socket.Addr().IsUnspecified() {
-			options.Servers = append(options.Servers, netip.AddrPortFrom(socket.Addr().Unmap(), socket.Port()))
-			continue
-		}
-		own, _ := net.InterfaceAddrs()
-		for _, addr := range own {
-			if prefix, err := netip.ParsePrefix(addr.String()); err == nil && prefix.Addr().IsGlobalUnicast() {
-				options.Reachable = append(options.Reachable, netip.AddrPortFrom(prefix.Addr(), socket.Port()))
+		for _, addr := range membership.Addresses(socket) {
+			if !socket.Addr().IsUnspecified() {
+				options.Servers = append(options.Servers, netip.AddrPortFrom(addr, socket.Port()))
+			} else if addr.IsGlobalUnicast() {
+				options.Reachable = append(options.Reachable, netip.AddrPortFrom(addr, socket.Port()))
 			}
 		}
 	}

@@ -6,12 +6,12 @@ import (
 	"net/http"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/auth"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/dashboard"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/manifests"
+	"github.com/switchyard-proxy/switchyard/internal/metric"
 )
 
 func (r *replica) routes() http.Handler {
@@ -46,17 +46,13 @@ func (r *replica) manifestFailure() error {
 
 func (r *replica) registerMetrics() {
 	r.registry.MustRegister(r.peers)
-	gauge := func(name, help string, value func() float64) {
-		promauto.With(r.registry).NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, value)
-	}
-	r.problems = promauto.With(r.registry).NewGaugeVec(prometheus.GaugeOpts{
-		Name: "switchyard_service_problems", Help: "Ways in which Services are not forwarded as they ask, by the reason of their Events.",
-	}, []string{"reason"})
-	gauge("switchyard_services", "Services in the cluster's view.", func() float64 { return float64(r.feed.Stats().Services) })
-	gauge("switchyard_revision_log_bytes", "Size of the revisions kept for slow agents.", func() float64 { return float64(r.feed.Stats().LogBytes) })
-	gauge("switchyard_api_contact_age_seconds", "Time since this replica last knew that its watches were current.",
+	factory := metric.With(r.registry)
+	r.problems = factory.Gauges("switchyard_service_problems", "Ways in which Services are not forwarded as they ask, by the reason of their Events.", "reason")
+	factory.GaugeFunc("switchyard_services", "Services in the cluster's view.", func() float64 { return float64(r.feed.Stats().Services) })
+	factory.GaugeFunc("switchyard_revision_log_bytes", "Size of the revisions kept for slow agents.", func() float64 { return float64(r.feed.Stats().LogBytes) })
+	factory.GaugeFunc("switchyard_api_contact_age_seconds", "Time since this replica last knew that its watches were current.",
 		func() float64 { return r.source.ContactAge().Seconds() })
-	promauto.With(r.registry).NewCounterFunc(prometheus.CounterOpts{
+	factory.NewCounterFunc(prometheus.CounterOpts{
 		Name: "switchyard_revisions_total", Help: "Batches of changes published.",
 	}, func() float64 { return float64(r.feed.Stats().Revision) })
 }

@@ -91,7 +91,7 @@ func (a *agent) forward(ctx context.Context) error {
 			select {
 			case <-f.reconciler.FirstWrite():
 				// Until the old rules are gone, they can send a flow to an endpoint that no longer exists.
-				f.RemoveOthers(ctx, a.modeOptions(), f.flows.SuspectAll)
+				f.RemoveOthers(ctx, a.kubeProxy, f.flows.SuspectAll)
 			case <-ctx.Done():
 			}
 		})

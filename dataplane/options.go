@@ -55,7 +55,7 @@ func (a *agent) streamOptions() (stream.Options, error) {
 func (a *agent) modeOptions() modes.Options {
 	variant := xtables.Variant(a.IPTables.Variant)
 	return modes.Options{
-		MasqueradeBit: a.MasqueradeBit, MasqueradeAll: a.MasqueradeAll, KubeProxy: a.kubeProxy, Log: a.Logger, Metrics: a.registry,
+		MasqueradeBit: a.MasqueradeBit, MasqueradeAll: a.MasqueradeAll, Log: a.Logger, Metrics: a.registry,
 		IPTables: iptables.Options{Variant: variant, LocalhostNodePorts: a.IPTables.LocalhostNodePorts, TCPBeLiberal: a.Conntrack.TCPBeLiberal},
 		IPVS: ipvs.Options{
 			Variant: variant, Scheduler: a.IPVS.Scheduler, StrictARP: a.IPVS.StrictARP, ExcludeCIDRs: a.IPVS.ExcludeCIDRs,

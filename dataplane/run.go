@@ -13,8 +13,8 @@ import (
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/host"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/modes"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/takeover"
-	"github.com/switchyard-proxy/switchyard/dataplane/internal/wake"
 	"github.com/switchyard-proxy/switchyard/internal/program"
+	"github.com/switchyard-proxy/switchyard/internal/wake"
 )
 
 // agent is a Config, and the parts that every Task needs.
@@ -59,7 +59,7 @@ func (a *agent) cleanup(ctx context.Context) error {
 		}
 	}
 	// The checkpoint goes too, or an agent installed much later would start from it.
-	err := errors.Join(checkpoint.Remove(a.StateDir), modes.RemoveAll(ctx, a.modeOptions()))
+	err := errors.Join(checkpoint.Remove(a.StateDir), modes.RemoveAll(ctx))
 	if err == nil {
 		a.Logger.Info("Nothing of Switchyard's is left on this node")
 	}

@@ -1,6 +1,7 @@
 package state
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"net/netip"
@@ -36,11 +37,11 @@ func DecodeSpec(record Record) (Spec, error) {
 	for _, f := range r.GetFamilies() {
 		spec.Families = append(spec.Families, Addresses{
 			ClusterIP:       d.addr(f.GetClusterIp()),
-			ExternalIPs:     d.addrs(f.GetExternalIps()),
-			LoadBalancerIPs: d.addrs(f.GetLoadBalancerIps()),
+			ExternalIPs:     convert(f.GetExternalIps(), d.addr),
+			LoadBalancerIPs: convert(f.GetLoadBalancerIps(), d.addr),
 			Restricted:      f.GetRestricted(),
-			SourceRanges:    d.prefixes(f.GetSourceRanges()),
-			HostIPs:         d.addrs(f.GetHostIps()),
+			SourceRanges:    convert(f.GetSourceRanges(), d.prefix),
+			HostIPs:         convert(f.GetHostIps(), d.addr),
 		})
 	}
 	for _, s := range r.GetWithheld() {
@@ -58,7 +59,7 @@ func DecodeSpec(record Record) (Spec, error) {
 func (s Stack) Node() (Node, error) {
 	var r pb.NodeRecord
 	d := fields{err: proto.Unmarshal([]byte(s[Own].Header()), &r)}
-	n := Node{r.GetName(), r.GetZone(), d.addrs(r.GetAddresses()), d.prefixes(r.GetPodCidrs()), r.GetEligible()}
+	n := Node{r.GetName(), r.GetZone(), convert(r.GetAddresses(), d.addr), convert(r.GetPodCidrs(), d.prefix), r.GetEligible()}
 	if d.err != nil {
 		return Node{}, fmt.Errorf("reading the Node's record: %w", d.err)
 	}
@@ -69,7 +70,7 @@ func (s Stack) Node() (Node, error) {
 func (s Stack) ServiceCIDRs() ([]netip.Prefix, error) {
 	var r pb.ClusterRecord
 	d := fields{err: proto.Unmarshal([]byte(s[Cluster].Header()), &r)}
-	serviceCIDRs := d.prefixes(r.GetServiceCidrs())
+	serviceCIDRs := convert(r.GetServiceCidrs(), d.prefix)
 	if d.err != nil {
 		return nil, fmt.Errorf("reading the cluster's record: %w", d.err)
 	}
@@ -94,20 +95,8 @@ func (f *fields) addr(b []byte) netip.Addr {
 	return addr
 }
 
-func (f *fields) addrs(encoded [][]byte) (addrs []netip.Addr) {
-	for _, b := range encoded {
-		addrs = append(addrs, f.addr(b))
-	}
-	return addrs
-}
-
-func (f *fields) prefixes(encoded []*pb.PrefixRecord) (prefixes []netip.Prefix) {
-	for _, p := range encoded {
-		prefix, err := f.addr(p.GetAddress()).Prefix(int(p.GetBits()))
-		if err != nil {
-			f.err = err
-		}
-		prefixes = append(prefixes, prefix)
-	}
-	return prefixes
+func (f *fields) prefix(p *pb.PrefixRecord) netip.Prefix {
+	prefix, err := f.addr(p.GetAddress()).Prefix(int(p.GetBits()))
+	f.err = cmp.Or(err, f.err)
+	return prefix
 }

@@ -75,12 +75,7 @@ func (f Frontend) Address() string {
 	return f.AddrPort().String()
 }
 
-func texts[T fmt.Stringer](values []T) (texts []string) {
-	for _, value := range values {
-		texts = append(texts, value.String())
-	}
-	return texts
-}
+func texts[T fmt.Stringer](values []T) []string { return convert(values, T.String) }
 
 // Rejoin adds to a Service a part that continues it in a later message.
 func Rejoin(service, part *pb.ServiceView) {

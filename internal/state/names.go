@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
+	"strconv"
 	"strings"
 
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
@@ -53,18 +54,10 @@ func FamilyOf(addr netip.Addr) Family {
 
 // Unspecified returns the family's all-zero address.
 func (f Family) Unspecified() netip.Addr {
-	if f == IPv4 {
-		return netip.IPv4Unspecified()
-	}
-	return netip.IPv6Unspecified()
+	return [...]netip.Addr{IPv4: netip.IPv4Unspecified(), IPv6: netip.IPv6Unspecified()}[f]
 }
 
-func (f Family) String() string {
-	if f == IPv4 {
-		return "IPv4"
-	}
-	return "IPv6"
-}
+func (f Family) String() string { return [...]string{IPv4: "IPv4", IPv6: "IPv6"}[f] }
 
 // Protocol is a transport protocol. Its value is the IP protocol number.
 type Protocol uint8
@@ -76,31 +69,16 @@ const (
 	SCTP Protocol = 132
 )
 
+var protocols = map[Protocol]struct {
+	name string
+	wire pb.Protocol
+}{TCP: {"tcp", pb.Protocol_PROTOCOL_TCP}, UDP: {"udp", pb.Protocol_PROTOCOL_UDP}, SCTP: {"sctp", pb.Protocol_PROTOCOL_SCTP}}
+
 // String returns the name that netfilter's tools use.
-func (p Protocol) String() string {
-	switch p {
-	case TCP:
-		return "tcp"
-	case UDP:
-		return "udp"
-	case SCTP:
-		return "sctp"
-	}
-	return fmt.Sprint(uint8(p))
-}
+func (p Protocol) String() string { return cmp.Or(protocols[p].name, strconv.Itoa(int(p))) }
 
 // Proto returns the protocol's wire form.
-func (p Protocol) Proto() pb.Protocol {
-	switch p {
-	case TCP:
-		return pb.Protocol_PROTOCOL_TCP
-	case UDP:
-		return pb.Protocol_PROTOCOL_UDP
-	case SCTP:
-		return pb.Protocol_PROTOCOL_SCTP
-	}
-	return pb.Protocol_PROTOCOL_UNSPECIFIED
-}
+func (p Protocol) Proto() pb.Protocol { return protocols[p].wire }
 
 func protocolFromProto(p pb.Protocol) (_ Protocol, known bool) {
 	for _, protocol := range [...]Protocol{TCP, UDP, SCTP} {

@@ -83,11 +83,11 @@ func (spec *Spec) Encode() Record {
 	for _, a := range spec.Families {
 		r.Families = append(r.Families, &pb.FamilyRecord{
 			ClusterIp:       a.ClusterIP.AsSlice(),
-			ExternalIps:     encodeAddrs(a.ExternalIPs),
-			LoadBalancerIps: encodeAddrs(a.LoadBalancerIPs),
+			ExternalIps:     convert(a.ExternalIPs, netip.Addr.AsSlice),
+			LoadBalancerIps: convert(a.LoadBalancerIPs, netip.Addr.AsSlice),
 			Restricted:      a.Restricted,
-			SourceRanges:    encodePrefixes(a.SourceRanges),
-			HostIps:         encodeAddrs(a.HostIPs),
+			SourceRanges:    convert(a.SourceRanges, encodePrefix),
+			HostIps:         convert(a.HostIPs, netip.Addr.AsSlice),
 		})
 	}
 	for _, s := range spec.Conflicts {
@@ -101,25 +101,23 @@ func (spec *Spec) Encode() Record {
 // Encode returns the Node's record.
 func (n *Node) Encode() Record {
 	return Record(Marshal(&pb.NodeRecord{
-		Name: n.Name, Zone: n.Zone, Addresses: encodeAddrs(n.Addrs), PodCidrs: encodePrefixes(n.PodCIDRs), Eligible: n.Eligible,
+		Name: n.Name, Zone: n.Zone, Addresses: convert(n.Addrs, netip.Addr.AsSlice), PodCidrs: convert(n.PodCIDRs, encodePrefix), Eligible: n.Eligible,
 	}))
 }
 
 // EncodeCluster returns the cluster's record.
 func EncodeCluster(serviceCIDRs []netip.Prefix) Record {
-	return Record(Marshal(&pb.ClusterRecord{ServiceCidrs: encodePrefixes(serviceCIDRs)}))
+	return Record(Marshal(&pb.ClusterRecord{ServiceCidrs: convert(serviceCIDRs, encodePrefix)}))
 }
 
-func encodeAddrs(addrs []netip.Addr) (encoded [][]byte) {
-	for _, addr := range addrs {
-		encoded = append(encoded, addr.AsSlice())
-	}
-	return encoded
+func encodePrefix(p netip.Prefix) *pb.PrefixRecord {
+	return &pb.PrefixRecord{Address: p.Addr().AsSlice(), Bits: uint32(p.Bits())}
 }
 
-func encodePrefixes(prefixes []netip.Prefix) (encoded []*pb.PrefixRecord) {
-	for _, p := range prefixes {
-		encoded = append(encoded, &pb.PrefixRecord{Address: p.Addr().AsSlice(), Bits: uint32(p.Bits())})
+// convert applies f to each value. It returns nil if there are none.
+func convert[From, To any](values []From, f func(From) To) (converted []To) {
+	for _, value := range values {
+		converted = append(converted, f(value))
 	}
-	return encoded
+	return converted
 }

@@ -13,13 +13,13 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 	"go.uber.org/zap"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
 
+	"github.com/switchyard-proxy/switchyard/internal/metric"
 	"github.com/switchyard-proxy/switchyard/internal/pause"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	"github.com/switchyard-proxy/switchyard/internal/trust"
@@ -57,13 +57,10 @@ type Certificates struct {
 // not made, or read, until Run.
 func NewCertificates(options CertificateOptions) (*Certificates, error) {
 	namespace, name := options.Service.Split()
-	gauge := func(name, help string) *prometheus.GaugeVec {
-		return promauto.With(options.Metrics).NewGaugeVec(prometheus.GaugeOpts{Name: name, Help: help}, []string{"certificate"})
-	}
 	c := &Certificates{
 		CertificateOptions: options, namespace: namespace, name: name + trust.CASuffix,
-		expiry:   gauge("switchyard_certificate_expiry_timestamp_seconds", "When the serving certificate, and the longest-lived CA, expire."),
-		lifetime: gauge("switchyard_certificate_lifetime_seconds", "The whole time for which each is valid."),
+		expiry:   metric.With(options.Metrics).Gauges("switchyard_certificate_expiry_timestamp_seconds", "When the serving certificate, and the longest-lived CA, expire.", "certificate"),
+		lifetime: metric.With(options.Metrics).Gauges("switchyard_certificate_lifetime_seconds", "The whole time for which each is valid.", "certificate"),
 	}
 	c.bundle.Store(new([]byte))
 	if options.CertFile != "" {

@@ -39,21 +39,22 @@ func API(inspect pb.InspectServer) http.Handler {
 
 // endpoint serves what answer returns as JSON, and its errors as plain text.
 func endpoint[T any](answer func(*http.Request, query) (T, error), parameters ...string) http.HandlerFunc {
-	return func(w http.ResponseWriter, r *http.Request) {
-		w.Header().Set("Cache-Control", "no-store")
+	encode := func(r *http.Request) ([]byte, error) {
 		q, err := parseQuery(r.URL.RawQuery, parameters)
 		if err != nil {
-			refuse(w, err)
-			return
+			return nil, err
 		}
 		value, err := answer(r, q)
 		if err != nil {
-			refuse(w, err)
-			return
+			return nil, err
 		}
-		body, err := json.Marshal(value)
+		return json.Marshal(value)
+	}
+	return func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Cache-Control", "no-store")
+		body, err := encode(r)
 		if err != nil {
-			refuse(w, err)
+			http.Error(w, status.Convert(err).Message(), cmp.Or(httpStatuses[status.Code(err)], http.StatusInternalServerError))
 			return
 		}
 		w.Header().Set("Content-Type", "application/json")
@@ -67,11 +68,6 @@ var httpStatuses = map[codes.Code]int{
 	codes.ResourceExhausted: http.StatusTooManyRequests,
 	codes.Unavailable:       http.StatusServiceUnavailable,
 	codes.DeadlineExceeded:  http.StatusGatewayTimeout,
-}
-
-func refuse(w http.ResponseWriter, err error) {
-	code := cmp.Or(httpStatuses[status.Code(err)], http.StatusInternalServerError)
-	http.Error(w, status.Convert(err).Message(), code)
 }
 
 // message is a protocol message in protobuf's JSON form. Zeros and empty lists

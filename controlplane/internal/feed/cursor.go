@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/switchyard-proxy/switchyard/internal/state"
+	"github.com/switchyard-proxy/switchyard/internal/wake"
 )
 
 // maxUpdateBytes bounds what a slow reader holds on to while it sends.
@@ -24,7 +25,7 @@ type Cursor struct {
 	feed   *Feed
 	node   string
 	opened time.Time
-	woken  chan struct{}
+	woken  wake.Signal
 
 	layers   atomic.Pointer[layerIDs]
 	position atomic.Uint64 // the last revision looked at
@@ -33,20 +34,13 @@ type Cursor struct {
 
 // Open returns a cursor over a node's view. It must be closed.
 func (f *Feed) Open(node string) *Cursor {
-	c := &Cursor{feed: f, node: node, opened: time.Now(), woken: make(chan struct{}, 1)}
+	c := &Cursor{feed: f, node: node, opened: time.Now(), woken: wake.New()}
 	c.layers.Store(&layerIDs{})
 	return c
 }
 
 // Woken signals that Next may have something.
 func (c *Cursor) Woken() <-chan struct{} { return c.woken }
-
-func (c *Cursor) wake() {
-	select {
-	case c.woken <- struct{}{}:
-	default:
-	}
-}
 
 // Snapshot returns the node's view at the newest revision, and moves the cursor there.
 func (c *Cursor) Snapshot() *Snapshot {
@@ -90,7 +84,7 @@ func (c *Cursor) Next() (_ Update, ok bool) {
 			return Update{}, false
 		}
 		if size >= maxUpdateBytes {
-			c.wake()
+			c.woken.Raise()
 			break
 		}
 		for _, id := range c.layers.Load() {

@@ -69,7 +69,7 @@ func (f *Feed) Publish(outcome view.Outcome, versions state.Versions, triggers m
 	f.log.append(r)
 	for id := range changes {
 		for cursor := range f.readers[id] {
-			cursor.wake()
+			cursor.woken.Raise()
 		}
 	}
 }

@@ -12,9 +12,9 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
+	"github.com/switchyard-proxy/switchyard/internal/metric"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
@@ -43,9 +43,7 @@ type node struct {
 // New returns an empty fleet. stale says whether the replica has lost the API server.
 func New(replica string, stale func() bool, metrics prometheus.Registerer) *Fleet {
 	f := &Fleet{replica: replica, stale: stale, nodes: map[string]*node{}, propagation: newPropagation(metrics)}
-	promauto.With(metrics).NewGaugeFunc(prometheus.GaugeOpts{
-		Name: "switchyard_streams", Help: "Agents connected to this replica.",
-	}, func() float64 { return float64(f.Streams()) })
+	metric.With(metrics).GaugeFunc("switchyard_streams", "Agents connected to this replica.", func() float64 { return float64(f.Streams()) })
 	return f
 }
 

@@ -7,10 +7,10 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/switchyard-proxy/switchyard/internal/metric"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
@@ -32,11 +32,7 @@ type propagation struct {
 }
 
 func newPropagation(metrics prometheus.Registerer) *propagation {
-	return &propagation{histogram: promauto.With(metrics).NewHistogram(prometheus.HistogramOpts{
-		Name:    "switchyard_propagation_seconds",
-		Help:    "Time from the publication of a change until it was in a node's kernel.",
-		Buckets: prometheus.ExponentialBuckets(0.001, 2, 17),
-	})}
+	return &propagation{histogram: metric.With(metrics).Durations("switchyard_propagation_seconds", "Time from the publication of a change until it was in a node's kernel.", 17)}
 }
 
 func (p *propagation) observe(now time.Time, took time.Duration) {

@@ -52,9 +52,9 @@ func Socket(address net.Addr) netip.AddrPort {
 	return socket
 }
 
-// addresses returns every address that this replica listens on.
-func (s Self) addresses() (all []netip.Addr) {
-	if listening := s.GRPC.Addr().Unmap(); !listening.IsUnspecified() {
+// Addresses returns every address at which a listener on this machine answers.
+func Addresses(listener netip.AddrPort) (all []netip.Addr) {
+	if listening := listener.Addr().Unmap(); !listening.IsUnspecified() {
 		return []netip.Addr{listening}
 	}
 	own, _ := net.InterfaceAddrs()
@@ -71,7 +71,7 @@ func (s Self) isAmong(entries []entry) bool {
 	if s.Node != "" && slices.ContainsFunc(entries, func(e entry) bool { return e.node == s.Node }) {
 		return true
 	}
-	own := s.addresses()
+	own := Addresses(s.GRPC)
 	return slices.ContainsFunc(entries, func(e entry) bool { return slices.Contains(own, e.socket.Addr()) })
 }
 

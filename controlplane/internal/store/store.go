@@ -12,6 +12,7 @@ import (
 
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
 	"github.com/switchyard-proxy/switchyard/internal/state"
+	"github.com/switchyard-proxy/switchyard/internal/wake"
 )
 
 // Store is safe for concurrent use. An edit that leaves an object as it was is no change.
@@ -22,7 +23,7 @@ type Store struct {
 	CIDRTable    Table[string, objects.ServiceCIDR]
 
 	started time.Time
-	changed chan struct{}
+	changed wake.Signal
 
 	mu       sync.Mutex // also guards the tables
 	triggers map[state.Name][]time.Time
@@ -36,7 +37,7 @@ type Store struct {
 
 // New returns an empty store.
 func New() *Store {
-	s := &Store{started: time.Now(), changed: make(chan struct{}, 1), triggers: map[state.Name][]time.Time{}}
+	s := &Store{started: time.Now(), changed: wake.New(), triggers: map[state.Name][]time.Time{}}
 	s.ServiceTable.init(s, func(service *objects.Service) state.Name { return service.Name })
 	s.SliceTable.init(s, func(slice *objects.Slice) state.Name { return slice.Service })
 	s.NodeTable.init(s, nil)
@@ -167,10 +168,7 @@ func (s *Store) edit(f func()) {
 	defer s.mu.Unlock()
 	f()
 	if s.dirty && s.ServiceTable.listed && s.SliceTable.listed && s.NodeTable.listed && s.CIDRTable.listed {
-		select {
-		case s.changed <- struct{}{}:
-		default:
-		}
+		s.changed.Raise()
 	}
 	s.noteProgress()
 }

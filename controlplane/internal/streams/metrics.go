@@ -2,7 +2,8 @@ package streams
 
 import (
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/switchyard-proxy/switchyard/internal/metric"
 )
 
 type metrics struct {
@@ -24,24 +25,15 @@ const (
 )
 
 func newMetrics(registerer prometheus.Registerer) metrics {
-	factory := promauto.With(registerer)
-	resumes := factory.NewCounterVec(prometheus.CounterOpts{
-		Name: "switchyard_resumes_total",
-		Help: "Streams brought up to date, by how much of the view had to be sent.",
-	}, []string{"sent"})
+	factory := metric.With(registerer)
+	resumes := factory.Counters("switchyard_resumes_total", "Streams brought up to date, by how much of the view had to be sent.", "sent")
 	m := metrics{
-		sentBytes: factory.NewCounter(prometheus.CounterOpts{
-			Name: "switchyard_sent_bytes_total", Help: "Bytes of protocol messages sent to agents.",
-		}),
-		sentMessages: factory.NewCounter(prometheus.CounterOpts{
-			Name: "switchyard_sent_messages_total", Help: "Protocol messages sent to agents.",
-		}),
+		sentBytes:     factory.Counter("switchyard_sent_bytes_total", "Bytes of protocol messages sent to agents."),
+		sentMessages:  factory.Counter("switchyard_sent_messages_total", "Protocol messages sent to agents."),
 		resumedEqual:  resumes.WithLabelValues("nothing"),
 		resumedPartly: resumes.WithLabelValues("part"),
 		resumedWhole:  resumes.WithLabelValues("all"),
-		refusals: factory.NewCounterVec(prometheus.CounterOpts{
-			Name: "switchyard_refused_streams_total", Help: "Agents turned away, by reason.",
-		}, []string{"reason"}),
+		refusals:      factory.Counters("switchyard_refused_streams_total", "Agents turned away, by reason.", "reason"),
 	}
 	for _, reason := range []refusal{refusedUnready, refusedFull, refusedBehind, refusedInvalid, refusedToken} {
 		m.refusals.WithLabelValues(string(reason))

@@ -1,6 +1,7 @@
 package streams
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"sync"
@@ -10,6 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/feed"
+	"github.com/switchyard-proxy/switchyard/internal/pause"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
@@ -64,23 +66,17 @@ func (s *session) resume(ctx context.Context, held *state.Digests) error {
 func (s *session) catchUp(ctx context.Context, versions state.Versions) error {
 	ctx, cancel := context.WithTimeout(ctx, catchUpTimeout)
 	defer cancel()
-	done := make(chan error, 1)
-	s.service.Spawn(func(context.Context) { done <- s.service.Source.CatchUp(ctx, versions) })
-	for {
-		var err error
-		select {
-		case err = <-done:
-			if err == nil {
-				return nil
-			}
-		case <-time.After(time.Second):
-			if !s.service.Stale() {
-				continue
-			}
-			err = errors.New("it has lost the API server")
+	ctx, giveUp := context.WithCancelCause(ctx)
+	defer giveUp(nil)
+	s.service.Spawn(func(context.Context) {
+		for pause.For(ctx, time.Second) && !s.service.Stale() {
 		}
-		return s.service.refuse(refusedBehind, codes.FailedPrecondition, "this replica is behind the agent and cannot catch up: %v", err)
+		giveUp(errors.New("it has lost the API server"))
+	})
+	if err := s.service.Source.CatchUp(ctx, versions); err != nil {
+		return s.service.refuse(refusedBehind, codes.FailedPrecondition, "this replica is behind the agent and cannot catch up: %v", cmp.Or(context.Cause(ctx), err))
 	}
+	return nil
 }
 
 // takeSlot waits for a transfer slot, which is held until ctx ends or its time is up.

@@ -8,12 +8,13 @@ import (
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/switchyard-proxy/switchyard/internal/pause"
+	"github.com/switchyard-proxy/switchyard/internal/wake"
 )
 
 // subscribe feeds the store from the reflector's shared informer for as long as
 // ctx lasts. The work it returns waits for the informer's first listing.
 func (r *reflector) subscribe(ctx context.Context, running *sync.WaitGroup) func(context.Context) {
-	missed := make(chan struct{}, 1)
+	missed := wake.New()
 	put := func(item any) {
 		r.sinkMu.Lock()
 		defer r.sinkMu.Unlock()
@@ -33,10 +34,7 @@ func (r *reflector) subscribe(ctx context.Context, running *sync.WaitGroup) func
 			}
 			// The informer missed the deletion and cannot say when it happened,
 			// so only a listing can place it among the other changes.
-			select {
-			case missed <- struct{}{}:
-			default:
-			}
+			missed.Raise()
 		},
 	})
 	if err != nil {

@@ -5,10 +5,10 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 	"go.uber.org/zap"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/desired"
+	"github.com/switchyard-proxy/switchyard/internal/metric"
 	"github.com/switchyard-proxy/switchyard/internal/pause"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
@@ -32,9 +32,7 @@ type Keeper struct {
 
 // NewKeeper returns the Keeper of an agent that runs in the given mode.
 func NewKeeper(store *Store, mode string, log *zap.Logger, metrics prometheus.Registerer) *Keeper {
-	return &Keeper{store, mode, log, promauto.With(metrics).NewCounter(prometheus.CounterOpts{
-		Name: "switchyard_agent_checkpoint_failures_total", Help: "Checkpoints that could not be saved.",
-	})}
+	return &Keeper{store, mode, log, metric.With(metrics).Counter("switchyard_agent_checkpoint_failures_total", "Checkpoints that could not be saved.")}
 }
 
 // Restore returns what the agent starts from. hasRules reports whether the kernel has an earlier run's rules.

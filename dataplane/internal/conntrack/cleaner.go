@@ -12,12 +12,12 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 	"go.uber.org/zap"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
-	"github.com/switchyard-proxy/switchyard/dataplane/internal/wake"
+	"github.com/switchyard-proxy/switchyard/internal/metric"
 	"github.com/switchyard-proxy/switchyard/internal/state"
+	"github.com/switchyard-proxy/switchyard/internal/wake"
 )
 
 const (
@@ -51,17 +51,12 @@ type sockets map[state.Socket]time.Time
 
 // NewCleaner returns a cleaner that does nothing until Run.
 func NewCleaner(settings backend.Settings) *Cleaner {
-	factory := promauto.With(settings.Metrics)
+	factory := metric.With(settings.Metrics)
 	return &Cleaner{
 		family: settings.Family, log: settings.Log, wakeup: wake.New(),
 		ports: map[state.Socket]*state.Port{}, pending: map[state.Socket]*state.Port{}, suspect: sockets{},
-		duration: factory.NewHistogram(prometheus.HistogramOpts{
-			Name: "kubeproxy_conntrack_reconciler_sync_duration_seconds", Help: "Time taken to look for stale UDP flows.",
-			Buckets: prometheus.ExponentialBuckets(0.001, 2, 15),
-		}),
-		deleted: factory.NewCounter(prometheus.CounterOpts{
-			Name: "kubeproxy_conntrack_reconciler_deleted_entries_total", Help: "Stale UDP flows deleted.",
-		}),
+		duration: factory.Durations("kubeproxy_conntrack_reconciler_sync_duration_seconds", "Time taken to look for stale UDP flows.", 15),
+		deleted:  factory.Counter("kubeproxy_conntrack_reconciler_deleted_entries_total", "Stale UDP flows deleted."),
 	}
 }
 

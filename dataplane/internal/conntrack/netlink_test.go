@@ -14,11 +14,9 @@ import (
 
 // dumped encodes a flow as the kernel dumps it.
 func dumped(f flow, protocol state.Protocol) []byte {
-	family, srcKind, dstKind := byte(unix.AF_INET), nl.CTA_IP_V4_SRC, nl.CTA_IP_V4_DST
-	if f.origDst.Addr().Is6() {
-		family, srcKind, dstKind = unix.AF_INET6, nl.CTA_IP_V6_SRC, nl.CTA_IP_V6_DST
-	}
 	tuple := func(direction int, src, dst netip.AddrPort) []byte {
+		kinds := map[int][2]int{32: {nl.CTA_IP_V4_SRC, nl.CTA_IP_V4_DST}, 128: {nl.CTA_IP_V6_SRC, nl.CTA_IP_V6_DST}}
+		srcKind, dstKind := kinds[src.Addr().BitLen()][0], kinds[dst.Addr().BitLen()][1]
 		tuple := nl.NewRtAttr(unix.NLA_F_NESTED|direction, nil)
 		addrs, ports := tuple.AddRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_IP, nil), tuple.AddRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_PROTO, nil)
 		addrs.AddRtAttr(srcKind, src.Addr().AsSlice())
@@ -28,7 +26,7 @@ func dumped(f flow, protocol state.Protocol) []byte {
 		ports.AddRtAttr(nl.CTA_PROTO_DST_PORT, binary.BigEndian.AppendUint16(nil, dst.Port()))
 		return tuple.Serialize()
 	}
-	return slices.Concat([]byte{family, 0, 0, 0}, tuple(nl.CTA_TUPLE_ORIG, f.origSrc, f.origDst), tuple(nl.CTA_TUPLE_REPLY, f.replySrc, f.origSrc))
+	return slices.Concat(tuple(nl.CTA_TUPLE_ORIG, f.origSrc, f.origDst), tuple(nl.CTA_TUPLE_REPLY, f.replySrc, f.origSrc))
 }
 
 var flows = []flow{

@@ -4,8 +4,8 @@ import (
 	"slices"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 
+	"github.com/switchyard-proxy/switchyard/internal/metric"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
@@ -17,21 +17,13 @@ type metrics struct {
 }
 
 func newMetrics(registerer prometheus.Registerer) metrics {
-	f := promauto.With(registerer)
-	counter := func(name, help string) prometheus.Counter {
-		return f.NewCounter(prometheus.CounterOpts{Name: name, Help: help})
-	}
-	gauge := func(name, help string) prometheus.Gauge {
-		return f.NewGauge(prometheus.GaugeOpts{Name: name, Help: help})
-	}
+	f := metric.With(registerer)
 	return metrics{
-		serviceChanges:   counter("kubeproxy_sync_proxy_rules_service_changes_total", "Changes of Services received."),
-		endpointChanges:  counter("kubeproxy_sync_proxy_rules_endpoint_changes_total", "Changes of a Service's endpoints received."),
-		servicesPending:  gauge("kubeproxy_sync_proxy_rules_service_changes_pending", "Changes of Services that no sync has taken yet."),
-		endpointsPending: gauge("kubeproxy_sync_proxy_rules_endpoint_changes_pending", "Changes of endpoints that no sync has taken yet."),
-		lastQueued: f.NewGaugeVec(prometheus.GaugeOpts{
-			Name: "kubeproxy_sync_proxy_rules_last_queued_timestamp_seconds", Help: "When a sync was last asked for.",
-		}, []string{"ip_family"}),
+		serviceChanges:   f.Counter("kubeproxy_sync_proxy_rules_service_changes_total", "Changes of Services received."),
+		endpointChanges:  f.Counter("kubeproxy_sync_proxy_rules_endpoint_changes_total", "Changes of a Service's endpoints received."),
+		servicesPending:  f.Gauge("kubeproxy_sync_proxy_rules_service_changes_pending", "Changes of Services that no sync has taken yet."),
+		endpointsPending: f.Gauge("kubeproxy_sync_proxy_rules_endpoint_changes_pending", "Changes of endpoints that no sync has taken yet."),
+		lastQueued:       f.Gauges("kubeproxy_sync_proxy_rules_last_queued_timestamp_seconds", "When a sync was last asked for.", "ip_family"),
 	}
 }
 

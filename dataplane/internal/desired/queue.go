@@ -4,8 +4,8 @@ import (
 	"cmp"
 	"time"
 
-	"github.com/switchyard-proxy/switchyard/dataplane/internal/wake"
 	"github.com/switchyard-proxy/switchyard/internal/state"
+	"github.com/switchyard-proxy/switchyard/internal/wake"
 )
 
 // Queue is one family's share of a State. Changes merge in it while the family's

@@ -13,8 +13,8 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/switchyard-proxy/switchyard/dataplane/internal/wake"
 	"github.com/switchyard-proxy/switchyard/internal/state"
+	"github.com/switchyard-proxy/switchyard/internal/wake"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 

@@ -11,9 +11,9 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/desired"
+	"github.com/switchyard-proxy/switchyard/internal/metric"
 )
 
 // Checker judges the node by what it has received. With nothing pending the node
@@ -36,9 +36,7 @@ func (c Checker) overdue(p desired.Progress) bool {
 func (c Checker) Probes(metrics prometheus.Registerer) http.Handler {
 	mux := http.NewServeMux()
 	for path, withEligibility := range map[string]bool{"healthz": true, "livez": false} {
-		responses := promauto.With(metrics).NewCounterVec(prometheus.CounterOpts{
-			Name: "kubeproxy_proxy_" + path + "_total", Help: "Responses to /" + path + ".",
-		}, []string{"code"})
+		responses := metric.With(metrics).Counters("kubeproxy_proxy_"+path+"_total", "Responses to /"+path+".", "code")
 		responses.WithLabelValues("200")
 		responses.WithLabelValues("503")
 		mux.HandleFunc("/"+path, func(w http.ResponseWriter, _ *http.Request) {

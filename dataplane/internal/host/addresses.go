@@ -17,17 +17,22 @@ import (
 // serviceLink is the interface on which IPVS mode holds Services' addresses.
 const serviceLink = "kube-ipvs0"
 
+// ListAddresses is handle.AddrList, tried again while changes interrupt it.
+func ListAddresses(handle *netlink.Handle, family int) (all []netlink.Addr, err error) {
+	for range 10 {
+		if all, err = handle.AddrList(nil, family); err == nil {
+			return all, nil
+		} else if !errors.Is(err, netlink.ErrDumpInterrupted) {
+			break
+		}
+	}
+	return nil, fmt.Errorf("listing the host's addresses: %w", err)
+}
+
 // Addresses returns the machine's own addresses, sorted: all but loopback,
 // IPv6 link-local and Services' addresses.
 func Addresses() ([]netip.Addr, error) {
-	all, err := netlink.AddrList(nil, netlink.FAMILY_ALL)
-	// The list is interrupted by any change, which may well be to serviceLink.
-	for attempt := 0; errors.Is(err, netlink.ErrDumpInterrupted) && attempt < 10; attempt++ {
-		all, err = netlink.AddrList(nil, netlink.FAMILY_ALL)
-	}
-	if err != nil {
-		return nil, fmt.Errorf("listing the host's addresses: %w", err)
-	}
+	all, err := ListAddresses(&netlink.Handle{}, netlink.FAMILY_ALL)
 	var own []netip.Addr
 	skipped := serviceLinkIndex()
 	for _, a := range all {
@@ -38,7 +43,7 @@ func Addresses() ([]netip.Addr, error) {
 		}
 	}
 	slices.SortFunc(own, netip.Addr.Compare)
-	return slices.Compact(own), nil
+	return slices.Compact(own), err
 }
 
 func counts(addr netip.Addr) bool {

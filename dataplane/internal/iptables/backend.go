@@ -10,7 +10,6 @@ package iptables
 
 import (
 	"context"
-	"errors"
 	"maps"
 	"slices"
 	"strings"
@@ -180,13 +179,8 @@ func (b *Backend) Close() error { return b.rules.Close() }
 // Remove deletes this mode's chains in one variant. It succeeds on a host that
 // lacks that variant.
 func Remove(ctx context.Context, family state.Family, variant xtables.Variant) error {
-	if !xtables.MayHave(family, variant, xtables.HasPrefix(prefix)) {
-		return nil
-	}
-	program, err := xtables.Open(ctx, family, variant)
-	if errors.Is(err, xtables.ErrMissing) {
-		return nil
-	} else if err != nil {
+	program, err := xtables.OpenIfUsed(ctx, family, variant, xtables.HasPrefix(prefix))
+	if program == nil {
 		return err
 	}
 	if family == state.IPv4 {

@@ -4,9 +4,9 @@ import (
 	"sync/atomic"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/xtables"
+	"github.com/switchyard-proxy/switchyard/internal/metric"
 )
 
 // metrics are those of kube-proxy's iptables mode.
@@ -16,7 +16,7 @@ type metrics struct {
 }
 
 func newMetrics(registerer prometheus.Registerer, program *xtables.Program) metrics {
-	factory := promauto.With(registerer)
+	factory := metric.With(registerer)
 	packets := func(name, help, chain, match string) {
 		// A failed reading must not look like a reset of the counter.
 		var last atomic.Uint64
@@ -30,15 +30,9 @@ func newMetrics(registerer prometheus.Registerer, program *xtables.Program) metr
 	packets("kubeproxy_iptables_ct_state_invalid_dropped_packets_total", "Forwarded packets dropped as invalid.", forward, invalidMatch)
 	packets("kubeproxy_iptables_localhost_nodeports_accepted_packets_total", "Connections to NodePorts on 127.0.0.1.", output, localhostMatch)
 	return metrics{
-		owned: factory.NewGaugeVec(prometheus.GaugeOpts{
-			Name: "kubeproxy_sync_proxy_rules_iptables_total", Help: "Rules in the proxy's own chains.",
-		}, []string{"table"}),
-		written: factory.NewGaugeVec(prometheus.GaugeOpts{
-			Name: "kubeproxy_sync_proxy_rules_iptables_last", Help: "Rules written by the last sync that wrote any.",
-		}, []string{"table"}),
-		partialFailures: factory.NewCounter(prometheus.CounterOpts{
-			Name: "kubeproxy_sync_proxy_rules_iptables_partial_restore_failures_total", Help: "Syncs after the first that failed.",
-		}),
+		owned:           factory.Gauges("kubeproxy_sync_proxy_rules_iptables_total", "Rules in the proxy's own chains.", "table"),
+		written:         factory.Gauges("kubeproxy_sync_proxy_rules_iptables_last", "Rules written by the last sync that wrote any.", "table"),
+		partialFailures: factory.Counter("kubeproxy_sync_proxy_rules_iptables_partial_restore_failures_total", "Syncs after the first that failed."),
 	}
 }
 

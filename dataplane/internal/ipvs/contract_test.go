@@ -25,7 +25,7 @@ func subject(options Options) backendtest.Subject {
 	options.Variant = variant
 	return backendtest.Subject{
 		New:        func(s backend.Settings) (backend.Backend, error) { return New(context.Background(), s, options) },
-		Remove:     func(ctx context.Context, family state.Family) error { return Remove(ctx, family, variant) },
+		Remove:     func(ctx context.Context, family state.Family) error { return Remove(ctx, family) },
 		Dump:       dump,
 		AddForeign: addForeign,
 		Flush:      flush,
@@ -109,7 +109,7 @@ func dump(t testing.TB, family state.Family) string {
 			note("entry", name, entry)
 		}
 	}
-	linkAddrs, _, err := k.link.addresses()
+	linkAddrs, _, err := k.addresses()
 	must(t, err)
 	note("link", k.link.index)
 	for addr := range linkAddrs {
@@ -184,4 +184,12 @@ var damages = []backendtest.Damage{
 	{Name: "a deleted rule", Drift: backend.Altered, Shared: true, Do: func(t testing.TB, family state.Family, _ *state.Service) {
 		backendtest.Command(t, iptables(family), "-t", "nat", "-D", servicesChain, "1")
 	}},
+}
+
+// addresses returns the family's addresses on the link, and those on all others.
+func (k *kernel) addresses() (linkAddrs, otherAddrs set[netip.Addr], _ error) {
+	if err := k.link.find(); err != nil {
+		return nil, nil, err
+	}
+	return k.link.list(addressFamily(k.family))
 }

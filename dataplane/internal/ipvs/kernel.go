@@ -47,7 +47,7 @@ func openKernel(family state.Family) (*kernel, error) {
 		routing.Close()
 		return nil, errors.Join(fmt.Errorf("opening an IPVS socket: %w", err), sets.Close())
 	}
-	return &kernel{family, &table{servers}, &link{handle: routing, family: family}, sets}, nil
+	return &kernel{family, &table{servers}, &link{handle: routing}, sets}, nil
 }
 
 func (k *kernel) close() error {

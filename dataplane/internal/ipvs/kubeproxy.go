@@ -2,11 +2,9 @@ package ipvs
 
 import (
 	"context"
-	"errors"
 	"net/netip"
 	"slices"
 
-	"github.com/switchyard-proxy/switchyard/dataplane/internal/ipvs/ipset"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
@@ -30,24 +28,18 @@ func kubeProxySetName(family state.Family, suffix string) string {
 
 // HasKubeProxySets reports whether a kube-proxy in IPVS mode has ipsets in one
 // family. It makes them before it touches a virtual server.
-func HasKubeProxySets(family state.Family) (bool, error) {
-	if !loaded() {
-		return false, nil
-	}
-	sets, err := ipset.Open()
-	if errors.Is(err, ipset.ErrUnsupported) {
-		return false, nil
-	} else if err != nil {
-		return false, err
-	}
-	defer sets.Close()
-	return hasKubeProxySets(sets, family)
+func HasKubeProxySets(family state.Family) (found bool, err error) {
+	err = withLoadedKernel(family, func(k *kernel) (err error) {
+		found, err = k.hasKubeProxySets()
+		return err
+	})
+	return found, err
 }
 
-func hasKubeProxySets(sets *ipset.Conn, family state.Family) (bool, error) {
-	names, err := sets.Names()
+func (k *kernel) hasKubeProxySets() (bool, error) {
+	names, err := k.sets.Names()
 	return slices.ContainsFunc(kubeProxySets, func(suffix string) bool {
-		return slices.Contains(names, kubeProxySetName(family, suffix))
+		return slices.Contains(names, kubeProxySetName(k.family, suffix))
 	}), err
 }
 
@@ -59,7 +51,7 @@ func (b *Backend) kubeProxyRuns() bool {
 	if absent := b.options.KubeProxyAbsent; absent == nil || !absent() {
 		return false
 	}
-	found, _ := hasKubeProxySets(b.kernel.sets, b.kernel.family) // the write meets the same error, and reports it
+	found, _ := b.kernel.hasKubeProxySets() // the write meets the same error, and reports it
 	return found
 }
 

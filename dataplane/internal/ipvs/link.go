@@ -11,8 +11,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/host"
 	"github.com/switchyard-proxy/switchyard/internal/pause"
-	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
 const (
@@ -22,11 +22,9 @@ const (
 	linkAlias = "switchyard"
 )
 
-// link is the dummy link, as one family sees it. It stays down: its addresses
-// are local all the same.
+// link is the dummy link. It stays down: its addresses are local all the same.
 type link struct {
 	handle *netlink.Handle
-	family state.Family
 	// index and ours are as last seen; index is zero if there was no link.
 	index int
 	ours  bool
@@ -66,25 +64,9 @@ func (l *link) claim() error {
 	return nil
 }
 
-// addresses returns the family's addresses on the link, and those on all others.
-func (l *link) addresses() (linkAddrs, otherAddrs set[netip.Addr], err error) {
-	if err := l.find(); err != nil {
-		return nil, nil, err
-	}
-	return l.list(addressFamily(l.family))
-}
-
+// list returns the addresses on the link, and those on all others.
 func (l *link) list(family int) (linkAddrs, otherAddrs set[netip.Addr], err error) {
-	const attempts = 10
-	var all []netlink.Addr
-	for range attempts {
-		if all, err = l.handle.AddrList(nil, family); !errors.Is(err, netlink.ErrDumpInterrupted) {
-			break
-		}
-	}
-	if err != nil {
-		return nil, nil, fmt.Errorf("listing the node's addresses: %w", err)
-	}
+	all, err := host.ListAddresses(l.handle, family)
 	linkAddrs, otherAddrs = set[netip.Addr]{}, set[netip.Addr]{}
 	for _, a := range all {
 		addr, _ := netip.AddrFromSlice(a.IP)
@@ -97,7 +79,7 @@ func (l *link) list(family int) (linkAddrs, otherAddrs set[netip.Addr], err erro
 			otherAddrs.add(addr)
 		}
 	}
-	return linkAddrs, otherAddrs, nil
+	return linkAddrs, otherAddrs, err
 }
 
 func hostAddr(addr netip.Addr) *netlink.Addr {

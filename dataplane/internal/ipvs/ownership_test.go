@@ -22,7 +22,6 @@ import (
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend/backendtest"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/host"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/ipvs/ipset"
-	"github.com/switchyard-proxy/switchyard/dataplane/internal/xtables"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	"github.com/switchyard-proxy/switchyard/test/lab"
 )
@@ -43,7 +42,7 @@ func expectServer(t *testing.T, k *kernel, socket state.Socket, want bool) {
 
 func expectBound(t *testing.T, k *kernel, addr netip.Addr, want bool) {
 	t.Helper()
-	if linkAddrs, _, err := k.link.addresses(); linkAddrs.has(addr) != want || err != nil {
+	if linkAddrs, _, err := k.addresses(); linkAddrs.has(addr) != want || err != nil {
 		t.Errorf("%s is bound: %v, %v; want %v", addr, linkAddrs.has(addr), err, want)
 	}
 }
@@ -143,7 +142,7 @@ func TestLeavesItsServersToAKubeProxyThatHasJustStarted(t *testing.T) {
 		if err := b.Commit(t.Context()); !errors.Is(err, ErrKubeProxyRunning) {
 			t.Errorf("Commit beside kube-proxy: %v", err)
 		}
-		must(t, RemoveChains(t.Context(), k.family, variant))
+		must(t, RemoveChains(t.Context(), k.family))
 		if left := dump(t, k.family); strings.Contains(left, chainPrefix) {
 			t.Errorf("our chains should be gone:\n%s", left)
 		}
@@ -162,7 +161,7 @@ func TestRemovalLeavesKubeProxyWhatItRecords(t *testing.T) {
 		services[0] = backendtest.WithEndpoints(services[0], backendtest.SpareEndpoint(k.family, 99))
 		subject(Options{}).Start(t, node, services)
 
-		must(t, Remove(t.Context(), k.family, variant))
+		must(t, Remove(t.Context(), k.family))
 		expectDump(t, k.family, before, "after going back to kube-proxy")
 		must(t, RemoveKubeProxy(t.Context(), k.family, nil))
 		expectDump(t, k.family, empty, "with both gone")
@@ -188,7 +187,7 @@ func TestRefusesOnlyTheServiceAtFault(t *testing.T) {
 		b.Stage(node, []backend.Change{{Old: multicast}})
 		must(t, b.Commit(t.Context()))
 		backendtest.ExpectInSync(t, b, "without the Service at fault")
-		must(t, Remove(t.Context(), k.family, variant))
+		must(t, Remove(t.Context(), k.family))
 		expectDump(t, k.family, before, "after removal")
 	})
 }
@@ -219,7 +218,7 @@ func TestGivesWayToAnotherLink(t *testing.T) {
 			eventually(t.Context(), func() bool {
 				b.(*Backend).AddressesChanged()
 				must(t, b.Commit(t.Context()))
-				linkAddrs, _, _ := k.link.addresses()
+				linkAddrs, _, _ := k.addresses()
 				return linkAddrs.has(floating) == bound
 			})
 			expectBound(t, k, floating, bound)
@@ -237,9 +236,9 @@ func TestFamiliesShareTheLinkUntilBothAreRemoved(t *testing.T) {
 		empty := dump(t, state.IPv6)
 		subject(Options{}).Start(t, backendtest.Node(state.IPv4), []*state.Service{backendtest.Victim(state.IPv4)})
 		b, _ := subject(Options{}).Start(t, backendtest.Node(state.IPv6), nil)
-		must(t, Remove(t.Context(), state.IPv4, variant))
+		must(t, Remove(t.Context(), state.IPv4))
 		backendtest.ExpectInSync(t, b, "with the other family removed")
-		must(t, Remove(t.Context(), state.IPv6, xtables.NFT)) // not the variant that has the rules
+		must(t, Remove(t.Context(), state.IPv6))
 		expectDump(t, state.IPv6, empty, "with both removed")
 	})
 }

@@ -36,7 +36,7 @@ func openAndClose(t *testing.T, options Options) error {
 func TestRemovalSucceedsWithoutIPVSOrIPTables(t *testing.T) {
 	hideIPVS(t)
 	for _, family := range state.Families {
-		must(t, Remove(t.Context(), family, xtables.Auto))
+		must(t, Remove(t.Context(), family))
 		must(t, RemoveKubeProxy(t.Context(), family, nil))
 	}
 }

@@ -16,7 +16,7 @@ import (
 // nothing. Servers and addresses that kube-proxy's ipsets also record are left
 // to it, so a node that has gone back to kube-proxy keeps serving. The link goes
 // once it is empty and no proxy needs it.
-func Remove(ctx context.Context, family state.Family, variant xtables.Variant) error {
+func Remove(ctx context.Context, family state.Family) error {
 	return withLoadedKernel(family, func(k *kernel) error {
 		names, err := k.sets.Names()
 		if err != nil {
@@ -26,7 +26,7 @@ func Remove(ctx context.Context, family state.Family, variant xtables.Variant) e
 		// servers, addresses or chains.
 		ours := slices.DeleteFunc(names, func(name string) bool { return !strings.HasPrefix(name, setPrefixes[family]) })
 		if len(ours) > 0 {
-			if err := k.removeOurs(ctx, variant, ours); err != nil {
+			if err := k.removeOurs(ctx, ours); err != nil {
 				return err
 			}
 		}
@@ -34,18 +34,6 @@ func Remove(ctx context.Context, family state.Family, variant xtables.Variant) e
 			return err
 		}
 		return k.releaseLink()
-	})
-}
-
-// RemoveChains is the part of Remove that is safe while a kube-proxy in IPVS mode runs.
-// It takes over our virtual servers, but adds them to its ipsets only when its sync ends.
-func RemoveChains(ctx context.Context, family state.Family, variant xtables.Variant) error {
-	return withLoadedKernel(family, func(k *kernel) error {
-		names, err := k.sets.Names()
-		if err != nil || !slices.Contains(names, ownServers.in(family).Name) {
-			return err
-		}
-		return removeChains(ctx, family, variant)
 	})
 }
 
@@ -64,7 +52,7 @@ func (k *kernel) releaseLink() error {
 	return k.link.deleteIfEmpty()
 }
 
-func (k *kernel) removeOurs(ctx context.Context, variant xtables.Variant, sets []string) error {
+func (k *kernel) removeOurs(ctx context.Context, sets []string) error {
 	ours, err := k.ourInventory()
 	if err != nil {
 		return err
@@ -76,23 +64,21 @@ func (k *kernel) removeOurs(ctx context.Context, variant xtables.Variant, sets [
 	if err := k.deleteListed(ctx, ours, kubeProxy, nil); err != nil {
 		return err
 	}
-	if err := removeChains(ctx, k.family, variant); err != nil {
+	if err := RemoveChains(ctx, k.family); err != nil {
 		return err
 	}
 	return k.destroy(ctx, sets)
 }
 
-// removeChains also tries the other variant, in case the host has switched. Missing
-// iptables programs are no error here: if rules remain, destroying their ipsets fails.
-func removeChains(ctx context.Context, family state.Family, likely xtables.Variant) error {
-	for _, variant := range []xtables.Variant{likely, xtables.NFT, xtables.Legacy} {
-		program, err := xtables.Open(ctx, family, variant)
-		if errors.Is(err, xtables.ErrMissing) {
-			continue
-		} else if err != nil {
-			return err
+// RemoveChains is the part of Remove that is safe while a kube-proxy in IPVS mode runs.
+// It takes over our virtual servers, but adds them to its ipsets only when its sync ends.
+func RemoveChains(ctx context.Context, family state.Family) error {
+	for _, variant := range []xtables.Variant{xtables.NFT, xtables.Legacy} {
+		program, err := xtables.OpenIfUsed(ctx, family, variant, xtables.HasPrefix(chainPrefix))
+		if program != nil {
+			_, err = program.Remove(ctx, xtables.HasPrefix(chainPrefix))
 		}
-		if removed, err := program.Remove(ctx, xtables.HasPrefix(chainPrefix)); err != nil || len(removed) > 0 {
+		if err != nil {
 			return err
 		}
 	}
@@ -116,8 +102,9 @@ func withLoadedKernel(family state.Family, f func(*kernel) error) error {
 // deleteListed unbinds the addresses of one inventory and then deletes its virtual
 // servers. It spares what keep also lists, and servers in the excluded ranges.
 func (k *kernel) deleteListed(ctx context.Context, remove, keep inventory, exclude []netip.Prefix) error {
-	linkAddrs, otherAddrs, err := k.link.addresses()
-	if err != nil {
+	findErr := k.link.find()
+	linkAddrs, otherAddrs, err := k.link.list(addressFamily(k.family))
+	if err := errors.Join(findErr, err); err != nil {
 		return err
 	}
 	for addr := range linkAddrs {

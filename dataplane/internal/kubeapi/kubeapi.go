@@ -1,8 +1,5 @@
 // Package kubeapi makes the two reads for which an agent may need the API
 // server: where the replicas are, and which CA signs them. It never watches or writes.
-//
-// It reads the kubeconfig itself, because client-go's clientcmd adds 1.5 MB to the
-// agent's 23 MB binary, and 1.5 MB to the 20 MB of memory with which it starts.
 package kubeapi
 
 import (
@@ -51,7 +48,7 @@ func New(master, kubeconfig string, service state.Name) *Client {
 
 // Check fails if there is no way to an API server. It does not contact one.
 func (c *Client) Check() error {
-	_, err := c.access()
+	_, _, err := c.connect()
 	return err
 }
 
@@ -105,32 +102,28 @@ func (c *Client) Bundle(ctx context.Context) ([]byte, error) {
 
 func (c *Client) get(ctx context.Context, path string, into any) error {
 	// The files are read for every request, because tokens and certificates are rotated.
-	a, err := c.access()
+	server, transport, err := c.connect()
 	if err != nil {
 		return err
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, a.server+path, nil)
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, server+path, nil)
 	if err != nil {
 		return err
 	}
 	request.Header.Set("Accept", "application/json")
 	request.Header.Set("User-Agent", "switchyard-agent/"+program.Version())
-	if a.token != "" {
-		request.Header.Set("Authorization", "Bearer "+a.token)
-	}
-	transport := &http.Transport{TLSClientConfig: a.tls, Proxy: http.ProxyFromEnvironment, DisableKeepAlives: true}
 	response, err := transport.RoundTrip(request)
 	if err != nil {
-		return fmt.Errorf("reaching the API server at %s: %w", a.server, err)
+		return fmt.Errorf("reaching the API server at %s: %w", server, err)
 	}
 	defer response.Body.Close()
 	body := json.NewDecoder(io.LimitReader(response.Body, maxBytes))
 	if response.StatusCode != http.StatusOK {
 		var failure struct{ Message string }
 		_ = body.Decode(&failure)
-		return fmt.Errorf("the API server at %s answers: %s", a.server, cmp.Or(failure.Message, response.Status))
+		return fmt.Errorf("the API server at %s answers: %s", server, cmp.Or(failure.Message, response.Status))
 	}
 	return body.Decode(into)
 }

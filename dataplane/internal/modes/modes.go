@@ -16,7 +16,6 @@ import (
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/ipvs"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/nftables"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/reconcile"
-	"github.com/switchyard-proxy/switchyard/dataplane/internal/takeover"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/xtables"
 )
 
@@ -60,9 +59,9 @@ var table = []Mode{{
 		if _, inUse := r.spare.(*ipvs.Backend); inUse {
 			return nil
 		} else if r.spareVirtualServers {
-			return r.describe("ipvs", ipvs.RemoveChains(ctx, r.family, r.variant))
+			return r.describe("ipvs", ipvs.RemoveChains(ctx, r.family))
 		}
-		return r.describe("ipvs", ipvs.Remove(ctx, r.family, r.variant))
+		return r.describe("ipvs", ipvs.Remove(ctx, r.family))
 	},
 }, {
 	Name:               "nftables",
@@ -95,7 +94,6 @@ type Options struct {
 	MasqueradeAll bool
 	IPTables      iptables.Options
 	IPVS          ipvs.Options
-	KubeProxy     *takeover.Monitor
 	Log           *zap.Logger
 	Metrics       prometheus.Registerer
 }

@@ -11,7 +11,6 @@ import (
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/ipvs"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/takeover"
-	"github.com/switchyard-proxy/switchyard/dataplane/internal/xtables"
 	"github.com/switchyard-proxy/switchyard/internal/pause"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
@@ -24,8 +23,7 @@ const (
 
 // removal deletes Switchyard's objects in one family.
 type removal struct {
-	family  state.Family
-	variant xtables.Variant
+	family state.Family
 	// spare is the back end whose objects stay, if there is one.
 	spare               backend.Backend
 	spareVirtualServers bool
@@ -46,10 +44,10 @@ func (r removal) describe(mode string, err error) error {
 }
 
 // RemoveAll deletes the objects of every mode, in every family.
-func RemoveAll(ctx context.Context, options Options) (err error) {
+func RemoveAll(ctx context.Context) (err error) {
 	for _, family := range state.Families {
 		if checkKernel(family) == nil {
-			err = errors.Join(err, removal{family: family, variant: options.IPVS.Variant}.run(ctx))
+			err = errors.Join(err, removal{family: family}.run(ctx))
 		}
 	}
 	return err
@@ -57,16 +55,16 @@ func RemoveAll(ctx context.Context, options Options) (err error) {
 
 // RemoveOthers deletes what an earlier run in another mode has left, and calls
 // removed each time that rules may have gone. This run's rules must already serve.
-func (f Family) RemoveOthers(ctx context.Context, options Options, removed func()) {
+func (f Family) RemoveOthers(ctx context.Context, kubeProxy *takeover.Monitor, removed func()) {
 	// A kube-proxy in IPVS mode uses the virtual servers that we made, so those wait for it to go.
 	shared := func() bool {
 		found, _ := ipvs.HasKubeProxySets(f.Family)
 		return found
 	}
-	r := removal{f.Family, options.IPVS.Variant, f.Backend, shared()}
+	r := removal{f.Family, f.Backend, shared()}
 	if r.spareVirtualServers {
 		r.retry(ctx, f.Log, removed)
-		options.KubeProxy.Await(ctx, func(takeover.Status) bool { return !shared() })
+		kubeProxy.Await(ctx, func(takeover.Status) bool { return !shared() })
 		r.spareVirtualServers = false
 	}
 	r.retry(ctx, f.Log, removed)

@@ -25,6 +25,8 @@ func (b *Builder) Len() int { return len(b.data) }
 // Reset empties the Builder and keeps its memory.
 func (b *Builder) Reset() { b.data = b.data[:0] }
 
+func (b *Builder) Uint16(kind, value uint16) { b.Bytes(kind, []byte{byte(value >> 8), byte(value)}) }
+
 func (b *Builder) Uint32(kind uint16, value uint32) {
 	b.header(kind, 4)
 	b.data = binary.BigEndian.AppendUint32(b.data, value)
@@ -132,11 +134,12 @@ func (a Attrs) SubsetOf(other Attrs) bool {
 	}
 }
 
-func (a Attrs) Uint32() uint32 {
-	if len(a) != 4 {
-		return 0
+// Uint32 reads a number of up to four bytes.
+func (a Attrs) Uint32() (value uint32) {
+	for i := 0; i < len(a) && len(a) <= 4; i++ {
+		value = value<<8 | uint32(a[i])
 	}
-	return binary.BigEndian.Uint32(a)
+	return value
 }
 
 func (a Attrs) Text() string { return string(bytes.TrimSuffix(a, []byte{0})) }

@@ -1,5 +1,5 @@
-// Package nfnetlink carries nf_tables messages over one netlink socket. It owns
-// framing and buffers, and knows nothing of tables, rules or sets.
+// Package nfnetlink carries netfilter's messages over one netlink socket. It owns
+// framing and buffers, and knows nothing of tables, rules, sets or flows.
 //
 // It is not built on a netlink library, because those allocate for every attribute,
 // hold a whole dump in memory and ask for an answer to every message. Here one
@@ -27,12 +27,12 @@ const (
 	sendOverhead = 32
 )
 
-// Conn is a socket for one address family, in the network namespace in which it
-// was opened. The kernel does its work inside our system calls, so nothing waits.
+// Conn is a socket for one subsystem and address family, in the network namespace in
+// which it was opened. The kernel does its work inside our system calls, so nothing waits.
 type Conn struct {
-	fd         int
-	family     uint8
-	readBuffer []byte
+	fd                int
+	subsystem, family uint8
+	readBuffer        []byte
 	// capacity is the size of the largest write that the socket takes.
 	capacity int
 }
@@ -42,13 +42,13 @@ func Family(family state.Family) uint8 {
 	return [...]uint8{state.IPv4: unix.NFPROTO_IPV4, state.IPv6: unix.NFPROTO_IPV6}[family]
 }
 
-// Unsupported reports whether an error of Open, Get or Dump means that the kernel has no nf_tables.
+// Unsupported reports whether an error of Open, Get or Dump means that the kernel lacks the subsystem.
 func Unsupported(err error) bool {
 	return errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.EAFNOSUPPORT) || errors.Is(err, unix.EINVAL)
 }
 
-// Open returns a Conn for a family such as NFPROTO_IPV4.
-func Open(family uint8) (*Conn, error) {
+// Open returns a Conn for a subsystem such as NFNL_SUBSYS_NFTABLES, and a family such as NFPROTO_IPV4.
+func Open(subsystem, family uint8) (*Conn, error) {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, unix.NETLINK_NETFILTER)
 	if err != nil {
 		return nil, fmt.Errorf("opening a netfilter netlink socket: %w", err)
@@ -58,7 +58,7 @@ func Open(family uint8) (*Conn, error) {
 		unix.Close(fd)
 		return nil, fmt.Errorf("setting up a netfilter netlink socket: %w", err)
 	}
-	return &Conn{fd: fd, family: family, readBuffer: make([]byte, readBufferSize)}, nil
+	return &Conn{fd: fd, subsystem: subsystem, family: family, readBuffer: make([]byte, readBufferSize)}, nil
 }
 
 // Close releases the socket. Calling it again does nothing.
@@ -93,7 +93,8 @@ func (c *Conn) Reserve(size int) error {
 	return nil
 }
 
-// Get asks for one object. Its attributes are valid only during the call of read.
+// Get asks for one object. Its attributes are valid only during the call of read,
+// which is nil for a request that has no answer but success or failure.
 func (c *Conn) Get(kind uint16, request Attrs, read func(Attrs)) error {
 	return c.query(kind, 0, request, read)
 }
@@ -106,14 +107,14 @@ func (c *Conn) Dump(kind uint16, request Attrs, read func(Attrs)) error {
 }
 
 func (c *Conn) query(kind, flags uint16, request Attrs, read func(Attrs)) error {
-	message := appendHeader(make([]byte, 0, HeaderSize+len(request)), unix.NFNL_SUBSYS_NFTABLES<<8|kind, flags, 0, c.family)
+	message := appendHeader(make([]byte, 0, HeaderSize+len(request)), uint16(c.subsystem)<<8|kind, flags, 0, c.family)
 	message = append(message, request...)
 	binary.NativeEndian.PutUint32(message, uint32(len(message)))
 	var failure error
 	err := c.exchange(message, func(r reply) {
 		if errno := r.errno(); errno != 0 {
 			failure = errno
-		} else if r.kind >= unix.NLMSG_MIN_TYPE {
+		} else if r.kind >= unix.NLMSG_MIN_TYPE && read != nil {
 			read(r.body[HeaderSize-unix.SizeofNlMsghdr:])
 		}
 	})

@@ -23,7 +23,7 @@ func must(t *testing.T, err error) {
 func connect(t *testing.T, replies ...[]byte) (_ *Conn, sent func() []syscall.NetlinkMessage) {
 	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 	must(t, err)
-	c := &Conn{fd: pair[0], family: unix.NFPROTO_IPV6, readBuffer: make([]byte, readBufferSize)}
+	c := &Conn{fd: pair[0], subsystem: unix.NFNL_SUBSYS_NFTABLES, family: unix.NFPROTO_IPV6, readBuffer: make([]byte, readBufferSize)}
 	t.Cleanup(func() { must(t, errors.Join(c.Close(), unix.Close(pair[1]))) })
 	for _, datagram := range replies {
 		_, err := unix.Write(pair[1], datagram)

@@ -15,12 +15,12 @@ import (
 	"fmt"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/nfnetlink"
+	"github.com/switchyard-proxy/switchyard/internal/metric"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
@@ -41,7 +41,7 @@ type Backend struct {
 // New returns a Backend, or an error that names what the kernel lacks. It
 // changes nothing in the kernel's rules.
 func New(settings backend.Settings) (*Backend, error) {
-	conn, err := nfnetlink.Open(nfnetlink.Family(settings.Family))
+	conn, err := nfnetlink.Open(unix.NFNL_SUBSYS_NFTABLES, nfnetlink.Family(settings.Family))
 	if err != nil {
 		return nil, fmt.Errorf("nftables mode needs the kernel's netfilter interface (module nfnetlink): %w", err)
 	}
@@ -51,15 +51,9 @@ func New(settings backend.Settings) (*Backend, error) {
 	}
 	return &Backend{
 		model: newModel(settings), needsReadBack: true, conn: conn, log: settings.Log,
-		writer: writer{Batch: conn.NewBatch(), table: tableName, family: settings.Family},
-		syncFailures: promauto.With(settings.Metrics).NewCounter(prometheus.CounterOpts{
-			Name: "kubeproxy_sync_proxy_rules_nftables_sync_failures_total",
-			Help: "Writes to nftables that failed.",
-		}),
-		cleanupFailures: promauto.With(settings.Metrics).NewCounter(prometheus.CounterOpts{
-			Name: "kubeproxy_sync_proxy_rules_nftables_cleanup_failures_total",
-			Help: "Deletions of unused nftables chains that failed.",
-		}),
+		writer:          writer{Batch: conn.NewBatch(), table: tableName, family: settings.Family},
+		syncFailures:    metric.With(settings.Metrics).Counter("kubeproxy_sync_proxy_rules_nftables_sync_failures_total", "Writes to nftables that failed."),
+		cleanupFailures: metric.With(settings.Metrics).Counter("kubeproxy_sync_proxy_rules_nftables_cleanup_failures_total", "Deletions of unused nftables chains that failed."),
 	}, nil
 }
 
@@ -100,14 +94,13 @@ func Remove(ctx context.Context, family state.Family) error {
 
 // RemoveTable is Remove for a table of any name.
 func RemoveTable(ctx context.Context, family state.Family, name string) error {
-	conn, err := nfnetlink.Open(nfnetlink.Family(family))
+	conn, err := nfnetlink.Open(unix.NFNL_SUBSYS_NFTABLES, nfnetlink.Family(family))
 	if err == nil {
 		defer conn.Close()
 		// Reading first tells a kernel without nftables from one that refuses the deletion.
-		_, err = readTable(conn)
-		if name != tableName && errors.Is(err, unix.ENOENT) {
-			err = nil // only our own table is known to be absent
-		}
+		var request nfnetlink.Builder
+		request.String(unix.NFTA_TABLE_NAME, name)
+		err = conn.Get(unix.NFT_MSG_GETTABLE, request.Attrs(), nil)
 	}
 	if nfnetlink.Unsupported(err) {
 		return nil

@@ -170,7 +170,7 @@ func TestIntactNoticesATableThatNoLongerWorks(t *testing.T) {
 
 func TestAMissingFeatureIsNamedAndNothingIsTouched(t *testing.T) {
 	inEachFamily(t, func(t *testing.T, family state.Family) {
-		conn, err := nfnetlink.Open(nfnetlink.Family(family))
+		conn, err := nfnetlink.Open(unix.NFNL_SUBSYS_NFTABLES, nfnetlink.Family(family))
 		must(t, err)
 		defer conn.Close()
 		unknown := feature{"time travel", func(r *rules) { r.rule().expression("time-travel").end() }}

@@ -5,9 +5,9 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
+	"github.com/switchyard-proxy/switchyard/internal/metric"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
@@ -21,34 +21,27 @@ type metrics struct {
 }
 
 func newMetrics(registerer prometheus.Registerer, traits Traits) metrics {
-	f := promauto.With(registerer)
-	durations := func(name, help string) prometheus.Histogram {
-		return f.NewHistogram(prometheus.HistogramOpts{Name: name, Help: help, Buckets: prometheus.ExponentialBuckets(0.001, 2, 15)})
-	}
-	noLocal := f.NewGaugeVec(prometheus.GaugeOpts{
-		Name: "kubeproxy_sync_proxy_rules_no_local_endpoints_total", Help: "Service ports with a Local policy that have endpoints, but none on this node.",
-	}, []string{"traffic_policy"})
-	repairs := f.NewCounterVec(prometheus.CounterOpts{
-		Name: "switchyard_agent_drift_repairs_total", Help: "Times that something else had changed our rules, by how that was noticed.",
-	}, []string{"found_by"})
+	f := metric.With(registerer)
+	noLocal := f.Gauges("kubeproxy_sync_proxy_rules_no_local_endpoints_total", "Service ports with a Local policy that have endpoints, but none on this node.", "traffic_policy")
+	repairs := f.Counters("switchyard_agent_drift_repairs_total", "Times that something else had changed our rules, by how that was noticed.", "found_by")
 	m := metrics{
-		duration: durations("kubeproxy_sync_proxy_rules_duration_seconds", "Time taken by each sync."),
+		duration: f.Durations("kubeproxy_sync_proxy_rules_duration_seconds", "Time taken by each sync.", 15),
 		programming: f.NewHistogram(prometheus.HistogramOpts{
 			Name: "kubeproxy_network_programming_duration_seconds", Help: "Time from a pod's or Service's change until it was in the kernel.",
 			Buckets: slices.Concat([]float64{0.25, 0.5}, prometheus.LinearBuckets(1, 1, 59), prometheus.LinearBuckets(60, 5, 12), prometheus.LinearBuckets(120, 30, 7)),
 		}),
-		audit:           durations("switchyard_agent_audit_duration_seconds", "Time taken to read the kernel back."),
-		lastSync:        f.NewGauge(prometheus.GaugeOpts{Name: "kubeproxy_sync_proxy_rules_last_timestamp_seconds", Help: "When a sync last succeeded."}),
-		isolated:        f.NewGauge(prometheus.GaugeOpts{Name: "switchyard_agent_isolated_services", Help: "Services whose current rules cannot be programmed."}),
+		audit:           f.Durations("switchyard_agent_audit_duration_seconds", "Time taken to read the kernel back.", 15),
+		lastSync:        f.Gauge("kubeproxy_sync_proxy_rules_last_timestamp_seconds", "When a sync last succeeded."),
+		isolated:        f.Gauge("switchyard_agent_isolated_services", "Services whose current rules cannot be programmed."),
 		noLocalInternal: noLocal.WithLabelValues("internal"),
 		noLocalExternal: noLocal.WithLabelValues("external"),
-		failures:        f.NewCounter(prometheus.CounterOpts{Name: "switchyard_agent_sync_failures_total", Help: "Syncs that failed as a whole."}),
+		failures:        f.Counter("switchyard_agent_sync_failures_total", "Syncs that failed as a whole."),
 		flushRepairs:    repairs.WithLabelValues("flush"),
 		auditRepairs:    repairs.WithLabelValues("audit"),
 	}
 	if traits.SplitsDurations {
-		m.fullDuration = durations("kubeproxy_sync_full_proxy_rules_duration_seconds", "Time taken by syncs that considered every Service.")
-		m.partialDuration = durations("kubeproxy_sync_partial_proxy_rules_duration_seconds", "Time taken by syncs of only what changed.")
+		m.fullDuration = f.Durations("kubeproxy_sync_full_proxy_rules_duration_seconds", "Time taken by syncs that considered every Service.", 15)
+		m.partialDuration = f.Durations("kubeproxy_sync_partial_proxy_rules_duration_seconds", "Time taken by syncs of only what changed.", 15)
 	}
 	return m
 }

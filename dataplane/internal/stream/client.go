@@ -14,7 +14,6 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
@@ -22,6 +21,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/desired"
+	"github.com/switchyard-proxy/switchyard/internal/metric"
 	"github.com/switchyard-proxy/switchyard/internal/pause"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
@@ -81,21 +81,13 @@ type Client struct {
 // New returns a client that does nothing until Run.
 func New(desiredState *desired.State, reporter Reporter, options Options) *Client {
 	c := &Client{Options: options, desired: desiredState, reporter: reporter}
-	factory, started := promauto.With(options.Metrics), time.Now()
-	counter := func(name, help string) prometheus.Counter {
-		return factory.NewCounter(prometheus.CounterOpts{Name: name, Help: help})
-	}
-	c.receivedBytes = counter("switchyard_agent_received_bytes_total", "Bytes of protocol messages received.")
-	c.mismatches = counter("switchyard_agent_digest_mismatches_total", "Updates dropped because they did not give the expected view.")
-	c.connections = counter("switchyard_agent_connections_total", "Streams on which a replica has served the agent.")
-	flag := func(name, help string, value func() bool) {
-		factory.NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, func() float64 { return map[bool]float64{true: 1}[value()] })
-	}
-	flag("switchyard_agent_connected", "1 while a replica serves the agent.", c.connected.Load)
-	flag("switchyard_agent_stale", "1 while the agent cannot tell whether its view is current.", c.Stale)
-	factory.NewGaugeFunc(prometheus.GaugeOpts{
-		Name: "switchyard_agent_view_age_seconds", Help: "Time since the view was last known to be current, or since the agent started.",
-	}, func() float64 { return time.Since(*cmp.Or(c.current.Load(), &started)).Seconds() })
+	factory, started := metric.With(options.Metrics), time.Now()
+	c.receivedBytes = factory.Counter("switchyard_agent_received_bytes_total", "Bytes of protocol messages received.")
+	c.mismatches = factory.Counter("switchyard_agent_digest_mismatches_total", "Updates dropped because they did not give the expected view.")
+	c.connections = factory.Counter("switchyard_agent_connections_total", "Streams on which a replica has served the agent.")
+	factory.Flag("switchyard_agent_connected", "1 while a replica serves the agent.", c.connected.Load)
+	factory.Flag("switchyard_agent_stale", "1 while the agent cannot tell whether its view is current.", c.Stale)
+	factory.GaugeFunc("switchyard_agent_view_age_seconds", "Time since the view was last known to be current, or since the agent started.", func() float64 { return time.Since(*cmp.Or(c.current.Load(), &started)).Seconds() })
 	return c
 }
 

@@ -8,10 +8,10 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 	"go.uber.org/zap"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/desired"
+	"github.com/switchyard-proxy/switchyard/internal/metric"
 	"github.com/switchyard-proxy/switchyard/internal/pause"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
@@ -76,9 +76,7 @@ type removal struct {
 func NewMonitor(options Options) *Monitor {
 	m := &Monitor{Options: options}
 	m.published.Store(&published{replaced: make(chan struct{})})
-	promauto.With(options.Metrics).NewGaugeFunc(prometheus.GaugeOpts{
-		Name: "switchyard_agent_kube_proxy_running", Help: "1 while the agent waits for kube-proxy to stop on its node.",
-	}, func() float64 { return map[bool]float64{true: 1}[m.Running()] })
+	metric.With(options.Metrics).Flag("switchyard_agent_kube_proxy_running", "1 while the agent waits for kube-proxy to stop on its node.", m.Running)
 	return m
 }
 

@@ -7,11 +7,11 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/mdlayher/netlink"
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/ipvs"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/nfnetlink"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/nftables"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/xtables"
 	"github.com/switchyard-proxy/switchyard/internal/state"
@@ -58,13 +58,8 @@ func (m *Monitor) removeFamily(ctx context.Context, f Family) error {
 }
 
 func removeChains(ctx context.Context, family state.Family, variant xtables.Variant) (found bool, _ error) {
-	if !xtables.MayHave(family, variant, kubeProxyOwns) {
-		return false, nil
-	}
-	program, err := xtables.Open(ctx, family, variant)
-	if errors.Is(err, xtables.ErrMissing) {
-		return false, nil
-	} else if err != nil {
+	program, err := xtables.OpenIfUsed(ctx, family, variant, kubeProxyOwns)
+	if program == nil {
 		return false, err
 	}
 	// The CNI's port mappings can be set to use its mark, which we honour as it did.
@@ -75,20 +70,15 @@ func removeChains(ctx context.Context, family state.Family, variant xtables.Vari
 // removeCounters deletes kube-proxy's nfacct counters. The kernel keeps one that
 // the other family's rules still use, and that family's turn then removes it.
 func removeCounters() {
-	conn, err := netlink.Dial(unix.NETLINK_NETFILTER, nil)
+	const deleteCounter, attrName = 3, 1 // NFNL_MSG_ACCT_DEL and NFACCT_NAME
+	conn, err := nfnetlink.Open(unix.NFNL_SUBSYS_ACCT, unix.NFPROTO_UNSPEC)
 	if err != nil {
 		return
 	}
 	defer conn.Close()
-	const (
-		deleteCounter = 3 // NFNL_MSG_ACCT_DEL
-		attrName      = 1 // NFACCT_NAME
-	)
 	for _, name := range counterNames {
-		attributes, _ := netlink.MarshalAttributes([]netlink.Attribute{{Type: attrName, Data: append([]byte(name), 0)}})
-		_, _ = conn.Execute(netlink.Message{
-			Header: netlink.Header{Type: unix.NFNL_SUBSYS_ACCT<<8 | deleteCounter, Flags: netlink.Request | netlink.Acknowledge},
-			Data:   append(make([]byte, 4), attributes...),
-		})
+		var request nfnetlink.Builder
+		request.String(attrName, name)
+		_ = conn.Get(deleteCounter, request.Attrs(), nil)
 	}
 }

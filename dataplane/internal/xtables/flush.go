@@ -70,7 +70,7 @@ func (w *flushDetector) hooked(table Table) (bool, error) {
 // nftGeneration returns the number that every nf_tables commit raises.
 func (w *flushDetector) nftGeneration() (generation uint32, err error) {
 	if w.nft == nil {
-		if w.nft, err = nfnetlink.Open(unix.NFPROTO_UNSPEC); err != nil {
+		if w.nft, err = nfnetlink.Open(unix.NFNL_SUBSYS_NFTABLES, unix.NFPROTO_UNSPEC); err != nil {
 			return 0, err
 		}
 	}

@@ -10,10 +10,10 @@ import (
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
-// MayHave reports false only if the kernel certainly has no chain that owns
+// mayHave reports false only if the kernel certainly has no chain that owns
 // accepts. It runs no program, which spares most hosts the listing of tables
 // that have nothing to find.
-func MayHave(family state.Family, variant Variant, owns func(Chain) bool) bool {
+func mayHave(family state.Family, variant Variant, owns func(Chain) bool) bool {
 	if variant == Legacy {
 		tables, err := legacyTables(family)
 		return len(tables) > 0 || err != nil
@@ -29,13 +29,13 @@ func HasChain(family state.Family, variant Variant, chain Chain) (bool, error) {
 	if variant == Legacy {
 		return hasLegacyChain(family, chain)
 	}
-	conn, err := nfnetlink.Open(nfnetlink.Family(family))
+	conn, err := nfnetlink.Open(unix.NFNL_SUBSYS_NFTABLES, nfnetlink.Family(family))
 	if err == nil {
 		defer conn.Close()
 		var request nfnetlink.Builder
 		request.String(unix.NFTA_CHAIN_TABLE, string(chain.Table))
 		request.String(unix.NFTA_CHAIN_NAME, chain.Name)
-		err = conn.Get(unix.NFT_MSG_GETCHAIN, request.Attrs(), func(nfnetlink.Attrs) {})
+		err = conn.Get(unix.NFT_MSG_GETCHAIN, request.Attrs(), nil)
 	}
 	if errors.Is(err, unix.ENOENT) || nfnetlink.Unsupported(err) {
 		return false, nil
@@ -46,7 +46,7 @@ func HasChain(family state.Family, variant Variant, chain Chain) (bool, error) {
 }
 
 func countNFTChains(family state.Family, owns func(Chain) bool) (count int, _ error) {
-	conn, err := nfnetlink.Open(nfnetlink.Family(family))
+	conn, err := nfnetlink.Open(unix.NFNL_SUBSYS_NFTABLES, nfnetlink.Family(family))
 	if err != nil {
 		return 0, err
 	}

@@ -6,7 +6,20 @@ import (
 	"slices"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
+	"github.com/switchyard-proxy/switchyard/internal/state"
 )
+
+// OpenIfUsed returns nil if the variant certainly has no chain that owns accepts, or lacks its programs.
+func OpenIfUsed(ctx context.Context, family state.Family, variant Variant, owns func(Chain) bool) (*Program, error) {
+	if !mayHave(family, variant, owns) {
+		return nil, nil
+	}
+	program, err := Open(ctx, family, variant)
+	if errors.Is(err, ErrMissing) {
+		return nil, nil
+	}
+	return program, err
+}
 
 // Chains returns the chains that owns accepts.
 func (p *Program) Chains(ctx context.Context, owns func(Chain) bool) (map[Chain]Rules, error) {

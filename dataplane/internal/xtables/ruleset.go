@@ -6,9 +6,9 @@ import (
 	"strings"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
+	"github.com/switchyard-proxy/switchyard/internal/metric"
 )
 
 // Ruleset is all chains with one prefix, and the hooks that lead to them. Like
@@ -50,14 +50,11 @@ func (d Drifted) String() string {
 // NewRuleset returns a set that owns the chains whose names start with prefix.
 func NewRuleset(program *Program, prefix string, hooks []Hook, metrics prometheus.Registerer) *Ruleset {
 	r := &Ruleset{
-		program: program,
-		owns:    HasPrefix(prefix),
-		sizes:   map[Table]Size{},
-		flushes: flushDetector{program: program, hooks: hooks, foreign: map[Table]int{}},
-		failures: promauto.With(metrics).NewCounter(prometheus.CounterOpts{
-			Name: "kubeproxy_sync_proxy_rules_iptables_restore_failures_total",
-			Help: "Runs of iptables-restore that failed.",
-		}),
+		program:  program,
+		owns:     HasPrefix(prefix),
+		sizes:    map[Table]Size{},
+		flushes:  flushDetector{program: program, hooks: hooks, foreign: map[Table]int{}},
+		failures: metric.With(metrics).Counter("kubeproxy_sync_proxy_rules_iptables_restore_failures_total", "Runs of iptables-restore that failed."),
 	}
 	for _, hook := range hooks {
 		r.hooks.Set(hook, 1)

@@ -52,7 +52,7 @@ func choose(ctx context.Context, family state.Family, want Variant) (string, Var
 func kubeletVariant(ctx context.Context) Variant {
 	for _, variant := range []Variant{NFT, Legacy} {
 		for _, family := range state.Families {
-			if !MayHave(family, variant, func(c Chain) bool { return c.Table == Mangle }) {
+			if !mayHave(family, variant, func(c Chain) bool { return c.Table == Mangle }) {
 				continue
 			}
 			var args []string // naming a legacy table would create it

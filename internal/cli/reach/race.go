@@ -40,11 +40,16 @@ type link struct {
 	silent  atomic.Bool // it has stopped answering since
 }
 
-func (l *link) close() { _ = l.conn.Close() }
+// close does nothing if l is nil.
+func (l *link) close() {
+	if l != nil {
+		_ = l.conn.Close()
+	}
+}
 
 // race returns a link to the first replica that says it is serving, or failing
 // that to one that answers at all.
-func race(ctx context.Context, routes []route, with credentials) (*link, error) {
+func race(ctx context.Context, routes []route, with credentials) (best *link, _ error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	type outcome struct {
@@ -52,14 +57,13 @@ func race(ctx context.Context, routes []route, with credentials) (*link, error) 
 		err  error
 	}
 	var (
-		outcomes   = make(chan outcome)
-		next       = time.NewTimer(0)
-		started    int
-		secondBest *link
-		giveUp     <-chan time.Time
-		failures   []string
+		outcomes = make(chan outcome)
+		next     = time.NewTimer(0)
+		started  int
+		giveUp   <-chan time.Time
+		failures []string
 	)
-	for ended := 0; ended < len(routes); {
+	for ended := 0; ended < len(routes) && (best == nil || !best.serving); {
 		select {
 		case <-next.C:
 			if started == len(routes) {
@@ -70,9 +74,7 @@ func race(ctx context.Context, routes []route, with credentials) (*link, error) 
 				select {
 				case outcomes <- outcome{l, err}:
 				case <-ctx.Done():
-					if err == nil {
-						l.close()
-					}
+					l.close()
 				}
 			}(routes[started])
 			started++
@@ -83,27 +85,21 @@ func race(ctx context.Context, routes []route, with credentials) (*link, error) 
 			switch {
 			case o.err != nil:
 				failures = append(failures, o.err.Error())
-			case o.link.serving:
-				if secondBest != nil {
-					secondBest.close()
-				}
-				return o.link, nil
-			case secondBest == nil:
-				secondBest, giveUp = o.link, time.After(secondBestTimeout)
+			case best == nil || o.link.serving:
+				best.close()
+				best, giveUp = o.link, time.After(secondBestTimeout)
 			default:
 				o.link.close()
 			}
 		case <-giveUp:
-			return secondBest, nil
+			return best, nil
 		case <-ctx.Done():
-			if secondBest != nil {
-				secondBest.close()
-			}
+			best.close()
 			return nil, ctx.Err()
 		}
 	}
-	if secondBest != nil {
-		return secondBest, nil
+	if best != nil {
+		return best, nil
 	}
 	slices.Sort(failures)
 	return nil, fmt.Errorf("%w:\n  %s", ErrNoReplica, strings.Join(failures, "\n  "))

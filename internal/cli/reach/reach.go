@@ -94,10 +94,8 @@ func (c *Client) Check(ctx context.Context) error {
 func (c *Client) Close() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.current != nil {
-		c.current.close()
-		c.current = nil
-	}
+	c.current.close()
+	c.current = nil
 }
 
 // Inspect runs f with a client of one replica. If that replica fails to answer,

@@ -6,9 +6,10 @@ import (
 	"net/netip"
 	"strings"
 
-	"github.com/mdlayher/netlink"
 	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
 
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/nfnetlink"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
@@ -48,79 +49,44 @@ func (entry Entry) String() string {
 	return strings.Join(parts, ",")
 }
 
-func (entry Entry) encode(e *netlink.AttributeEncoder, kind Type) {
-	nest(e, nl.IPSET_ATTR_DATA, func(e *netlink.AttributeEncoder) {
-		if kind != Ports {
-			encodeAddr(e, nl.IPSET_ATTR_IP, entry.Addr)
-		}
-		if kind != Addrs {
-			e.Uint16(nl.IPSET_ATTR_PORT|netlink.NetByteOrder, entry.Port)
-		}
-		if kind != Addrs && kind != Ports {
-			e.Uint8(nl.IPSET_ATTR_PROTO, uint8(entry.Protocol))
-		}
-		if kind == SocketAddrs || kind == SocketNets {
-			encodeAddr(e, nl.IPSET_ATTR_IP2, entry.Peer.Addr())
-		}
-		if kind == SocketNets {
-			e.Uint8(nl.IPSET_ATTR_CIDR2, uint8(entry.Peer.Bits()))
-		}
-	})
-}
+// bigEndian marks an attribute whose value is in network order. ipset insists on the mark.
+const bigEndian = unix.NLA_F_NET_BYTEORDER
 
-func encodeAddr(e *netlink.AttributeEncoder, attribute uint16, addr netip.Addr) {
-	var kind uint16 = nl.IPSET_ATTR_IPADDR_IPV6
-	if addr.Is4() {
-		kind = nl.IPSET_ATTR_IPADDR_IPV4
+func (entry Entry) encode(b *nfnetlink.Builder, kind Type) {
+	defer b.End(b.Begin(nl.IPSET_ATTR_DATA))
+	if kind != Ports {
+		encodeAddr(b, nl.IPSET_ATTR_IP, entry.Addr)
 	}
-	nest(e, attribute, func(e *netlink.AttributeEncoder) { e.Bytes(kind|netlink.NetByteOrder, addr.AsSlice()) })
+	if kind != Addrs {
+		b.Uint16(nl.IPSET_ATTR_PORT|bigEndian, entry.Port)
+	}
+	if kind != Addrs && kind != Ports {
+		b.Bytes(nl.IPSET_ATTR_PROTO, []byte{byte(entry.Protocol)})
+	}
+	if kind == SocketAddrs || kind == SocketNets {
+		encodeAddr(b, nl.IPSET_ATTR_IP2, entry.Peer.Addr())
+	}
+	if kind == SocketNets {
+		b.Bytes(nl.IPSET_ATTR_CIDR2, []byte{byte(entry.Peer.Bits())})
+	}
 }
 
-func decodeEntry(d *netlink.AttributeDecoder) Entry {
-	var (
-		entry Entry
-		peer  netip.Addr
-		bits  int
-	)
-	each(d, func(d *netlink.AttributeDecoder) {
-		switch d.Type() {
-		case nl.IPSET_ATTR_IP:
-			entry.Addr = decodeAddr(d)
-		case nl.IPSET_ATTR_PORT:
-			entry.Port = d.Uint16()
-		case nl.IPSET_ATTR_PROTO:
-			entry.Protocol = state.Protocol(d.Uint8())
-		case nl.IPSET_ATTR_IP2:
-			peer = decodeAddr(d)
-		case nl.IPSET_ATTR_CIDR2:
-			bits = int(d.Uint8())
-		}
-	})
-	if peer.IsValid() {
-		entry.Peer = netip.PrefixFrom(peer, cmp.Or(bits, peer.BitLen()))
+func encodeAddr(b *nfnetlink.Builder, attribute uint16, addr netip.Addr) {
+	defer b.End(b.Begin(attribute))
+	b.Bytes([...]uint16{state.IPv4: nl.IPSET_ATTR_IPADDR_IPV4, state.IPv6: nl.IPSET_ATTR_IPADDR_IPV6}[state.FamilyOf(addr)]|bigEndian, addr.AsSlice())
+}
+
+func decodeEntry(a nfnetlink.Attrs) (entry Entry) {
+	entry.Addr = decodeAddr(a.Get(nl.IPSET_ATTR_IP))
+	entry.Protocol, entry.Port = state.Protocol(a.Get(nl.IPSET_ATTR_PROTO).Uint32()), uint16(a.Get(nl.IPSET_ATTR_PORT).Uint32())
+	if peer := decodeAddr(a.Get(nl.IPSET_ATTR_IP2)); peer.IsValid() {
+		entry.Peer = netip.PrefixFrom(peer, cmp.Or(int(a.Get(nl.IPSET_ATTR_CIDR2).Uint32()), peer.BitLen()))
 	}
 	return entry
 }
 
-func decodeAddr(d *netlink.AttributeDecoder) (addr netip.Addr) {
-	each(d, func(d *netlink.AttributeDecoder) { addr, _ = netip.AddrFromSlice(d.Bytes()) })
+func decodeAddr(a nfnetlink.Attrs) netip.Addr {
+	value, _ := a.Cut()
+	addr, _ := netip.AddrFromSlice(value)
 	return addr
-}
-
-// nest writes an attribute that holds others.
-func nest(e *netlink.AttributeEncoder, attribute uint16, fill func(*netlink.AttributeEncoder)) {
-	e.Nested(attribute, func(e *netlink.AttributeEncoder) error {
-		fill(e)
-		return nil
-	})
-}
-
-// each calls visit on the attributes inside the current one.
-func each(d *netlink.AttributeDecoder, visit func(*netlink.AttributeDecoder)) {
-	d.Nested(func(d *netlink.AttributeDecoder) error {
-		for d.Next() {
-			visit(d)
-		}
-		return nil
-	})
 }

@@ -7,12 +7,10 @@
 package ipset
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"slices"
 
-	"github.com/mdlayher/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
@@ -24,8 +22,7 @@ const (
 	// maxEntries is the most that a hash set takes. Memory grows only with use.
 	maxEntries = 1 << 24
 	// batchSize keeps a message well below the 64 KB that an attribute can hold.
-	batchSize    = 400
-	headerLength = 4 // struct nfgenmsg
+	batchSize = 400
 )
 
 // Errors that callers act on.
@@ -42,25 +39,27 @@ type Set struct {
 }
 
 // Conn is a socket in the network namespace in which it was opened.
-type Conn struct{ socket *netlink.Conn }
+type Conn struct {
+	socket interface {
+		Get(kind uint16, request nfnetlink.Attrs, read func(nfnetlink.Attrs)) error
+		Dump(kind uint16, request nfnetlink.Attrs, read func(nfnetlink.Attrs)) error
+		Close() error
+	}
+}
 
 // Open connects to the kernel, which loads its ipset module if need be.
 func Open() (*Conn, error) {
-	socket, err := netlink.Dial(unix.NETLINK_NETFILTER, nil)
-	if errors.Is(err, unix.EPROTONOSUPPORT) {
-		return nil, ErrUnsupported
-	} else if err != nil {
-		return nil, fmt.Errorf("opening a netfilter socket: %w", err)
-	}
-	c := &Conn{socket}
-	if err := c.call(nl.IPSET_CMD_PROTOCOL, 0, "", nil, nil); err != nil {
-		socket.Close()
-		if errors.Is(err, unix.EINVAL) { // what nfnetlink says of an unknown subsystem
-			return nil, ErrUnsupported
+	socket, err := nfnetlink.Open(unix.NFNL_SUBSYS_IPSET, unix.NFPROTO_UNSPEC)
+	if err == nil {
+		if err = socket.Get(nl.IPSET_CMD_PROTOCOL, request("").Attrs(), nil); err == nil {
+			return &Conn{socket}, nil
 		}
-		return nil, fmt.Errorf("asking the kernel for its ipset protocol: %w", err)
+		socket.Close()
 	}
-	return c, nil
+	if nfnetlink.Unsupported(err) {
+		return nil, ErrUnsupported
+	}
+	return nil, fmt.Errorf("asking the kernel for its ipset protocol: %w", err)
 }
 
 func (c *Conn) Close() error { return c.socket.Close() }
@@ -75,10 +74,8 @@ func (c *Conn) Check(set Set) error {
 // program can list the set even if it is older than the kernel.
 func (c *Conn) revision(set Set) (uint8, error) {
 	revision := uint8(1) // the first with SCTP
-	err := c.call(nl.IPSET_CMD_TYPE, 0, "", set.encodeType, func(d *netlink.AttributeDecoder) {
-		if d.Type() == nl.IPSET_ATTR_REVISION_MIN {
-			revision = max(revision, d.Uint8())
-		}
+	err := c.socket.Get(nl.IPSET_CMD_TYPE, set.withType(request("")).Attrs(), func(a nfnetlink.Attrs) {
+		revision = max(revision, uint8(a.Get(nl.IPSET_ATTR_REVISION_MIN).Uint32()))
 	})
 	if err != nil {
 		return 0, fmt.Errorf("this kernel has no %s ipsets of type %s: %w", set.Family, set.Type, err)
@@ -86,13 +83,14 @@ func (c *Conn) revision(set Set) (uint8, error) {
 	return revision, nil
 }
 
-func (s Set) encodeType(e *netlink.AttributeEncoder) {
-	e.String(nl.IPSET_ATTR_TYPENAME, string(s.Type))
+func (s Set) withType(b *nfnetlink.Builder) *nfnetlink.Builder {
 	family := nfnetlink.Family(s.Family)
 	if s.Type == Ports {
 		family = unix.NFPROTO_UNSPEC
 	}
-	e.Uint8(nl.IPSET_ATTR_FAMILY, family)
+	b.String(nl.IPSET_ATTR_TYPENAME, string(s.Type))
+	b.Bytes(nl.IPSET_ATTR_FAMILY, []byte{family})
+	return b
 }
 
 // Create makes a set, unless it exists with the same parameters.
@@ -101,19 +99,17 @@ func (c *Conn) Create(set Set) error {
 	if err != nil {
 		return err
 	}
-	err = c.call(nl.IPSET_CMD_CREATE, netlink.Acknowledge, set.Name, func(e *netlink.AttributeEncoder) {
-		set.encodeType(e)
-		e.Uint8(nl.IPSET_ATTR_REVISION, revision)
-		nest(e, nl.IPSET_ATTR_DATA, func(e *netlink.AttributeEncoder) {
-			if set.Type == Ports {
-				e.Uint16(nl.IPSET_ATTR_PORT_FROM|netlink.NetByteOrder, 0)
-				e.Uint16(nl.IPSET_ATTR_PORT_TO|netlink.NetByteOrder, 65535)
-			} else {
-				e.Uint32(nl.IPSET_ATTR_MAXELEM|netlink.NetByteOrder, maxEntries)
-			}
-		})
-	}, nil)
-	return failure("creating", set.Name, err)
+	b := set.withType(request(set.Name))
+	b.Bytes(nl.IPSET_ATTR_REVISION, []byte{revision})
+	data := b.Begin(nl.IPSET_ATTR_DATA)
+	if set.Type == Ports {
+		b.Uint16(nl.IPSET_ATTR_PORT_FROM|bigEndian, 0)
+		b.Uint16(nl.IPSET_ATTR_PORT_TO|bigEndian, 65535)
+	} else {
+		b.Uint32(nl.IPSET_ATTR_MAXELEM|bigEndian, maxEntries)
+	}
+	b.End(data)
+	return failure("creating", set.Name, c.socket.Get(nl.IPSET_CMD_CREATE, b.Attrs(), nil))
 }
 
 // Destroy removes a set, and succeeds if there is none.
@@ -121,7 +117,7 @@ func (c *Conn) Destroy(name string) error {
 	if name == "" { // the kernel would destroy every set
 		return errors.New("destroying an ipset: no name given")
 	}
-	err := c.call(nl.IPSET_CMD_DESTROY, netlink.Acknowledge, name, nil, nil)
+	err := c.socket.Get(nl.IPSET_CMD_DESTROY, request(name).Attrs(), nil)
 	if errors.Is(err, unix.ENOENT) {
 		return nil
 	}
@@ -138,18 +134,17 @@ func (c *Conn) Delete(set Set, entries []Entry) error {
 	return failure("deleting from", set.Name, c.edit(nl.IPSET_CMD_DEL, set, entries))
 }
 
-func (c *Conn) edit(command int, set Set, entries []Entry) error {
+func (c *Conn) edit(command uint16, set Set, entries []Entry) error {
 	for batch := range slices.Chunk(entries, batchSize) {
-		err := c.call(command, netlink.Acknowledge, set.Name, func(e *netlink.AttributeEncoder) {
-			// The kernel takes a list only together with a line number.
-			e.Uint32(nl.IPSET_ATTR_LINENO|netlink.NetByteOrder, 0)
-			nest(e, nl.IPSET_ATTR_ADT, func(e *netlink.AttributeEncoder) {
-				for _, entry := range batch {
-					entry.encode(e, set.Type)
-				}
-			})
-		}, nil)
-		if err != nil {
+		b := request(set.Name)
+		// The kernel takes a list only together with a line number.
+		b.Uint32(nl.IPSET_ATTR_LINENO|bigEndian, 0)
+		list := b.Begin(nl.IPSET_ATTR_ADT)
+		for _, entry := range batch {
+			entry.encode(b, set.Type)
+		}
+		b.End(list)
+		if err := c.socket.Get(command, b.Attrs(), nil); err != nil {
 			return err
 		}
 	}
@@ -158,9 +153,9 @@ func (c *Conn) edit(command int, set Set, entries []Entry) error {
 
 // Has reports whether the set exists and holds the entry.
 func (c *Conn) Has(set Set, entry Entry) (bool, error) {
-	err := c.call(nl.IPSET_CMD_TEST, netlink.Acknowledge, set.Name, func(e *netlink.AttributeEncoder) {
-		entry.encode(e, set.Type)
-	}, nil)
+	b := request(set.Name)
+	entry.encode(b, set.Type)
+	err := c.socket.Get(nl.IPSET_CMD_TEST, b.Attrs(), nil)
 	// For this command the kernel's "exists" error means that the entry does not.
 	if errors.Is(err, unix.Errno(nl.IPSET_ERR_EXIST)) || errors.Is(err, unix.ENOENT) {
 		return false, nil
@@ -171,65 +166,30 @@ func (c *Conn) Has(set Set, entry Entry) (bool, error) {
 // List returns a set's entries, or an error that is ErrNoSet.
 func (c *Conn) List(name string) (map[Entry]struct{}, error) {
 	entries := map[Entry]struct{}{}
-	err := c.call(nl.IPSET_CMD_LIST, netlink.Dump, name, nil, func(d *netlink.AttributeDecoder) {
-		if d.Type() == nl.IPSET_ATTR_ADT {
-			each(d, func(d *netlink.AttributeDecoder) { entries[decodeEntry(d)] = struct{}{} })
+	err := c.socket.Dump(nl.IPSET_CMD_LIST, request(name).Attrs(), func(a nfnetlink.Attrs) {
+		for entry := range a.Get(nl.IPSET_ATTR_ADT).Values() {
+			entries[decodeEntry(entry)] = struct{}{}
 		}
 	})
 	return entries, failure("listing", name, err)
 }
 
-func (c *Conn) Names() ([]string, error) {
+func (c *Conn) Names() (names []string, _ error) {
 	const namesOnly = 1 << 1 // IPSET_FLAG_LIST_SETNAME
-	var names []string
-	request := func(e *netlink.AttributeEncoder) { e.Uint32(nl.IPSET_ATTR_FLAGS|netlink.NetByteOrder, namesOnly) }
-	err := c.call(nl.IPSET_CMD_LIST, netlink.Dump, "", request, func(d *netlink.AttributeDecoder) {
-		if d.Type() == nl.IPSET_ATTR_SETNAME {
-			names = append(names, d.String())
-		}
-	})
-	if err != nil {
-		return nil, fmt.Errorf("listing ipsets: %w", err)
-	}
-	return names, nil
+	b := request("")
+	b.Uint32(nl.IPSET_ATTR_FLAGS|bigEndian, namesOnly)
+	err := c.socket.Dump(nl.IPSET_CMD_LIST, b.Attrs(), func(a nfnetlink.Attrs) { names = append(names, a.Get(nl.IPSET_ATTR_SETNAME).Text()) })
+	return names, failure("listing", "names", err)
 }
 
-// call sends one command, and passes each top-level attribute of the replies to visit, if it is set.
-func (c *Conn) call(command int, flags netlink.HeaderFlags, name string, body func(*netlink.AttributeEncoder), visit func(*netlink.AttributeDecoder)) error {
-	e := netlink.NewAttributeEncoder()
-	e.ByteOrder = binary.BigEndian
-	e.Uint8(nl.IPSET_ATTR_PROTOCOL, nl.IPSET_PROTOCOL)
+// request begins a command about the set of that name, or about none.
+func request(name string) *nfnetlink.Builder {
+	b := &nfnetlink.Builder{}
+	b.Bytes(nl.IPSET_ATTR_PROTOCOL, []byte{nl.IPSET_PROTOCOL})
 	if name != "" {
-		e.String(nl.IPSET_ATTR_SETNAME, name)
+		b.String(nl.IPSET_ATTR_SETNAME, name)
 	}
-	if body != nil {
-		body(e)
-	}
-	attributes, err := e.Encode()
-	if err != nil {
-		return err
-	}
-	replies, err := c.socket.Execute(netlink.Message{
-		Header: netlink.Header{Type: netlink.HeaderType(unix.NFNL_SUBSYS_IPSET<<8 | command), Flags: netlink.Request | flags},
-		Data:   append(make([]byte, headerLength, headerLength+len(attributes)), attributes...),
-	})
-	if err != nil || visit == nil {
-		return err
-	}
-	for _, reply := range replies {
-		d, err := netlink.NewAttributeDecoder(reply.Data[min(headerLength, len(reply.Data)):])
-		if err != nil {
-			return err
-		}
-		d.ByteOrder = binary.BigEndian
-		for d.Next() {
-			visit(d)
-		}
-		if err := d.Err(); err != nil {
-			return err
-		}
-	}
-	return nil
+	return b
 }
 
 // failure puts ipset's private error numbers into words.

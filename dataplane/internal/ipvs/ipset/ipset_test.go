@@ -7,44 +7,50 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/mdlayher/netlink"
-	"github.com/mdlayher/netlink/nltest"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/nfnetlink"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
-// recorder returns a Conn that keeps the body of each request, and succeeds.
-func recorder() (*Conn, *[][]byte) {
-	var sent [][]byte
-	return &Conn{nltest.Dial(func(requests []netlink.Message) ([]netlink.Message, error) {
-		sent = append(sent, requests[0].Data)
-		return nltest.Error(0, requests)
-	})}, &sent
+// fakeSocket keeps each request, and answers it with the replies and the error.
+type fakeSocket struct {
+	sent, replies [][]byte
+	err           error
 }
+
+func (s *fakeSocket) Get(_ uint16, request nfnetlink.Attrs, read func(nfnetlink.Attrs)) error {
+	s.sent = append(s.sent, request)
+	for _, reply := range s.replies {
+		read(reply)
+	}
+	return s.err
+}
+
+func (s *fakeSocket) Dump(kind uint16, request nfnetlink.Attrs, read func(nfnetlink.Attrs)) error {
+	return s.Get(kind, request, read)
+}
+
+func (*fakeSocket) Close() error { return nil }
 
 // replying returns a Conn that answers with these bodies. The kernel lists entries
 // in the form in which they are added, so a recorded Add will do for a listing.
-func replying(bodies ...[]byte) *Conn {
-	return &Conn{nltest.Dial(func(requests []netlink.Message) (replies []netlink.Message, _ error) {
-		for _, body := range bodies {
-			replies = append(replies, netlink.Message{Header: netlink.Header{Sequence: requests[0].Header.Sequence, PID: nltest.PID}, Data: body})
-		}
-		return replies, nil
-	})}
-}
+func replying(bodies ...[]byte) *Conn { return &Conn{&fakeSocket{replies: bodies}} }
 
 func failing(errno int) *Conn {
-	return &Conn{nltest.Dial(func(requests []netlink.Message) ([]netlink.Message, error) { return nltest.Error(errno, requests) })}
+	if errno == 0 {
+		return replying()
+	}
+	return &Conn{&fakeSocket{err: unix.Errno(errno)}}
 }
 
 func addRequests(t testing.TB, kind Type, entries ...Entry) [][]byte {
-	c, sent := recorder()
-	if err := c.Add(Set{Name: "test", Type: kind}, entries); err != nil {
+	socket := &fakeSocket{}
+	if err := (&Conn{socket}).Add(Set{Name: "test", Type: kind}, entries); err != nil {
 		t.Fatal(err)
 	}
-	return *sent
+	return socket.sent
 }
 
 var (
