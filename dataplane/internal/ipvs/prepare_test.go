@@ -6,7 +6,6 @@ import (
 	"testing"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend/backendtest"
-	"github.com/switchyard-proxy/switchyard/dataplane/internal/xtables"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
