@@ -17,7 +17,7 @@ IMAGE_ARCHS ?= $(shell go env GOHOSTARCH)
 # The race detector needs every package compiled again, and most of them are
 # Kubernetes' own. Not optimising those shortens that.
 RACE_FLAGS := -gcflags='k8s.io/...=-N -l -dwarf=false'
-TEST_TOOLS := netfilter cluster inspect deploy browser emulator
+TEST_TOOLS := netfilter cni cluster inspect deploy browser emulator
 
 .PHONY: build help demo test test-full race race-unit race-packages images cluster cluster-down e2e e2e-short conformance soak bench bench-full bin/bench lint generate manifest dist clean
 
@@ -64,7 +64,7 @@ e2e-short: build ## The part of that which CI runs: install, traffic and one upg
 	@$(call with,nodes) scripts/e2e -short
 
 conformance: build ## The packet-level suite, on PROXY=switchyard or kube-proxy in one MODE
-	$(call with,netfilter cluster) SWITCHYARD_BIN=$(CURDIR)/bin go test -tags=integration -count=1 -timeout=30m ./test/conformance -proxy=$(PROXY) -mode=$(MODE)
+	$(call with,netfilter cni cluster) SWITCHYARD_BIN=$(CURDIR)/bin go test -tags=integration -count=1 -timeout=30m ./test/conformance -proxy=$(PROXY) -mode=$(MODE)
 
 soak: build ## Ten minutes of chaos in one MODE
 	$(call with,netfilter cluster) SWITCHYARD_BIN=$(CURDIR)/bin go test -tags=integration -count=1 -timeout=30m -v -run=Chaos ./test/faults -mode=$(MODE) -duration=10m

@@ -16,6 +16,7 @@ const (
 	endpointAddress
 	endpointPort
 	endpointDraining
+	endpointUnplaced
 )
 
 // Encode returns the endpoint's record.
@@ -30,7 +31,8 @@ func (e Endpoint) Encode() Record {
 	b = protowire.AppendTag(b, endpointAddress, protowire.BytesType)
 	b = protowire.AppendBytes(b, wide[len(wide)-e.Target.Addr().BitLen()/8:])
 	b = appendNumber(b, endpointPort, uint64(e.Target.Port()))
-	return Record(appendNumber(b, endpointDraining, protowire.EncodeBool(e.Draining)))
+	b = appendNumber(b, endpointDraining, protowire.EncodeBool(e.Draining))
+	return Record(appendNumber(b, endpointUnplaced, protowire.EncodeBool(e.Unplaced)))
 }
 
 func appendNumber(b []byte, field protowire.Number, value uint64) []byte {
@@ -77,6 +79,8 @@ func DecodeEndpoint(record Record) (Endpoint, error) {
 				port = value
 			case endpointDraining:
 				e.Draining = value != 0
+			case endpointUnplaced:
+				e.Unplaced = value != 0
 			}
 		}
 		b = b[valueLen:]

@@ -40,7 +40,7 @@ func fullNode() *state.Node {
 }
 
 func fullEndpoint() state.Endpoint {
-	return state.Endpoint{PortName: "dns", Role: state.RoleLocal, Target: netip.MustParseAddrPort("10.244.0.7:5353"), Draining: true}
+	return state.Endpoint{PortName: "dns", Role: state.RoleLocal, Target: netip.MustParseAddrPort("10.244.0.7:5353"), Draining: true, Unplaced: true}
 }
 
 func resolve(t *testing.T, spec *state.Spec, local state.Endpoint) *state.Service {

@@ -23,7 +23,7 @@ func FuzzEndpoint(f *testing.F) {
 		}
 		addr, _ := netip.AddrFromSlice(generated.GetAddress())
 		port := generated.GetPort()
-		want := Endpoint{generated.GetPortName(), generated.GetRole(), netip.AddrPortFrom(addr, uint16(port)), generated.GetDraining()}
+		want := Endpoint{generated.GetPortName(), generated.GetRole(), netip.AddrPortFrom(addr, uint16(port)), generated.GetDraining(), generated.GetUnplaced()}
 		// The generated code cuts a port down to 32 bits where this decoder refuses it.
 		if valid := addr.IsValid() && port > 0 && port <= math.MaxUint16; err == nil && (!valid || got != want) {
 			t.Fatalf("got %+v, and the generated code %v", got, &generated)

@@ -56,6 +56,7 @@ type Endpoint struct {
 	Role     Role
 	Target   netip.AddrPort
 	Draining bool
+	Unplaced bool
 }
 
 // Node is what an agent needs of its own Node. Name is empty if there is none.

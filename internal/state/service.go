@@ -37,6 +37,8 @@ type Port struct {
 	// StillServing has the endpoints that serve but are not in Cluster. Their
 	// flows are kept. It is filled in only for UDP ports.
 	StillServing []netip.AddrPort
+	// Unplaced has the endpoints whose slice names no node.
+	Unplaced []netip.AddrPort
 }
 
 // Frontend is something that clients dial.
@@ -139,6 +141,9 @@ func (s Stack) Resolve(family Family) (*Service, error) {
 
 // add takes endpoints in the order of their levels.
 func (p *Port) add(level Level, e Endpoint) {
+	if e.Unplaced {
+		p.Unplaced = append(p.Unplaced, e.Target)
+	}
 	switch e.Role {
 	case RoleCluster:
 		if level > p.SelectedBy {
@@ -156,7 +161,7 @@ func (p *Port) add(level Level, e Endpoint) {
 }
 
 func (p *Port) normalise() {
-	for _, list := range [...]*[]netip.AddrPort{&p.Cluster, &p.Local, &p.StillServing} {
+	for _, list := range [...]*[]netip.AddrPort{&p.Cluster, &p.Local, &p.StillServing, &p.Unplaced} {
 		slices.SortFunc(*list, netip.AddrPort.Compare)
 		*list = slices.Compact(*list)
 	}
@@ -195,6 +200,7 @@ func (s *Service) Equal(other *Service) bool {
 		slices.EqualFunc(s.Ports, other.Ports, func(a, b Port) bool {
 			return a.Name == b.Name && a.Protocol == b.Protocol && slices.Equal(a.Frontends, b.Frontends) &&
 				slices.Equal(a.Cluster, b.Cluster) && a.SelectedBy == b.SelectedBy &&
-				slices.Equal(a.Local, b.Local) && a.LocalDraining == b.LocalDraining && slices.Equal(a.StillServing, b.StillServing)
+				slices.Equal(a.Local, b.Local) && a.LocalDraining == b.LocalDraining &&
+				slices.Equal(a.Unplaced, b.Unplaced) && slices.Equal(a.StillServing, b.StillServing)
 		})
 }

@@ -65,10 +65,10 @@ func TestApplyingADiffGivesItsTarget(t *testing.T) {
 func TestEndpointRecordsAgreeWithTheGeneratedCode(t *testing.T) {
 	for _, e := range []Endpoint{
 		{Role: RoleCluster, Target: netip.MustParseAddrPort("10.0.0.1:1")},
-		{PortName: strings.Repeat("p", 200), Role: RoleLocal, Target: netip.MustParseAddrPort("[fd00::1]:65535"), Draining: true},
+		{PortName: strings.Repeat("p", 200), Role: RoleLocal, Target: netip.MustParseAddrPort("[fd00::1]:65535"), Draining: true, Unplaced: true},
 	} {
 		want := Marshal(&pb.EndpointRecord{
-			PortName: e.PortName, Role: e.Role, Address: e.Target.Addr().AsSlice(), Port: uint32(e.Target.Port()), Draining: e.Draining,
+			PortName: e.PortName, Role: e.Role, Address: e.Target.Addr().AsSlice(), Port: uint32(e.Target.Port()), Draining: e.Draining, Unplaced: e.Unplaced,
 		})
 		if got := e.Encode(); got != Record(want) {
 			t.Errorf("%v encodes as %x, want %x", e, got, want)

@@ -19,7 +19,7 @@ func testHostFirewall(t *testing.T) {
 	s.put(local.BackedBy(s.a1)...)
 	stranger := s.AddClient("stranger", s.node)
 	s.start(clusterCIDR)
-	for family, program := range []string{"iptables", "ip6tables"} {
+	for family, program := range iptablesPrograms {
 		s.run(s.node.Host, program, "-w", "-P", "FORWARD", "DROP")
 		s.run(s.node.Host, program, "-w", "-A", "INPUT", "-p", "tcp", "-s", stranger.IP[family].String(), "-j", "DROP")
 	}

@@ -36,6 +36,8 @@ type Node struct {
 type Pod struct {
 	*Host
 	Node *Node
+
+	cniResult string
 }
 
 // AddNode adds a node that routes to each pod over the pod's own link. At most

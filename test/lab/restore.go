@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
 )
 
@@ -62,7 +63,9 @@ func (t *IPTables) Recorded() (inputs []string, _ error) {
 		if err != nil {
 			return nil, err
 		}
-		inputs = append(inputs, string(input))
+		if !strings.Contains(string(input), "\n-S ") { // which only lists
+			inputs = append(inputs, string(input))
+		}
 	}
 	return inputs, nil
 }
@@ -74,4 +77,17 @@ func (t *IPTables) RefuseRestore(text string) error {
 		return err
 	}
 	return t.setFault(keepInput + `if grep -qFf "$dir/refused" "$input"; then echo "${0##*/}: rule refused by the lab" >&2; exit 1; fi`)
+}
+
+// StallListings makes the restores that only list hang until they are killed.
+func (t *IPTables) StallListings() error {
+	return t.setFault(keepInput + `if grep -q '^-S ' "$input"; then echo $$ >>"$dir/stalled"; exec sleep 3600; fi`)
+}
+
+// FirstListingHangs reports whether a listing has been stalled, and the first one still is.
+func (t *IPTables) FirstListingHangs() bool {
+	stalled, _ := os.ReadFile(t.path("stalled"))
+	pid, _, found := strings.Cut(string(stalled), "\n")
+	_, err := os.Stat("/proc/" + pid)
+	return found && err == nil
 }

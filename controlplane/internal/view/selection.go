@@ -109,7 +109,7 @@ func nodeHints(c candidate) []string { return c.ForNodes }
 
 func (s selection) add(layer LayerID, p *pool, c candidate, role state.Role) {
 	s[layer] = append(s[layer], state.Endpoint{
-		PortName: p.port.Name, Role: role, Target: c.target(), Draining: !c.Ready && role != state.RoleStillServing,
+		PortName: p.port.Name, Role: role, Target: c.target(), Draining: !c.Ready && role != state.RoleStillServing, Unplaced: c.Node == "",
 	}.Encode())
 }
 

@@ -54,25 +54,20 @@ type Backend interface {
 	Close() error
 }
 
-// PartialAuditor is a Backend whose ReadBack can be too slow to keep changes waiting for.
-type PartialAuditor interface {
-	// AuditPart compares the next part of the kernel with what has been committed.
-	// Nothing is staged during a call, but changes go on between calls. After
-	// Clean or NeedsResync, the next call begins a new pass.
-	AuditPart(ctx context.Context) AuditResult
+// BackgroundAuditor is a Backend whose ReadBack can be too slow to keep changes waiting for.
+type BackgroundAuditor interface {
+	// BeginAudit is called with nothing staged, and after the last audit has been read.
+	BeginAudit() Audit
 }
 
-// AuditResult is how far a pass of partial audits has come.
-type AuditResult uint8
-
-const (
-	// NeedsResync asks for a full ReadBack: something differs, or parts would be no cheaper.
-	NeedsResync AuditResult = iota
-	// Unfinished means that nothing has differed so far.
-	Unfinished
-	// Clean means that every part was as it should be.
-	Clean
-)
+// Audit is one comparison of the kernel with what has been committed.
+type Audit interface {
+	// Read runs on another goroutine, while changes go on.
+	Read(ctx context.Context) error
+	// Clean is called after Read, with nothing staged. It passes over what has been
+	// written since the audit began. If it reports false, a ReadBack follows.
+	Clean() bool
+}
 
 // Settings hold for the life of a Backend.
 type Settings struct {

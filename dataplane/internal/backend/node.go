@@ -48,11 +48,10 @@ func (n Node) Equal(other Node) bool {
 		slices.Equal(n.NodePortAddrs, other.NodePortAddrs) && slices.Equal(n.ServiceCIDRs, other.ServiceCIDRs)
 }
 
-// Hairpins reports whether an endpoint of the port runs on this node, and so
-// needs SNAT when it is sent to itself. The pod range catches endpoints whose
-// slice names no node.
+// Hairpins reports whether an endpoint of the port may run on this node, and so needs
+// SNAT when it is sent to itself. An older replica does not say which are unplaced.
 func (n Node) Hairpins(port *state.Port, endpoint netip.AddrPort) bool {
-	return n.PodCIDR.Contains(endpoint.Addr()) || state.Contains(port.Local, endpoint)
+	return n.PodCIDR.Contains(endpoint.Addr()) || state.Contains(port.Local, endpoint) || state.Contains(port.Unplaced, endpoint)
 }
 
 // Admitted returns the sources that may reach the load-balancer IPs of a

@@ -14,6 +14,8 @@ import (
 	"slices"
 	"strings"
 
+	"go.uber.org/zap"
+
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/xtables"
 	"github.com/switchyard-proxy/switchyard/internal/state"
@@ -36,11 +38,14 @@ type Backend struct {
 	rules    *xtables.Ruleset
 	renderer renderer
 	dispatch dispatcher
-	owners   map[string]state.Name // the Service that each chain belongs to
+	owners   map[xtables.Chain]state.Name // the Service that each chain belongs to
 	// unwritten has the Services staged since the last successful Commit.
 	unwritten map[state.Name]*state.Service
 	committed bool
 	metrics   metrics
+	log       *zap.Logger
+	// localnetRefused says that route_localnet is off, and that the log has said so.
+	localnetRefused bool
 }
 
 // New checks that the host can run this mode.
@@ -56,7 +61,8 @@ func New(ctx context.Context, settings backend.Settings, options Options) (*Back
 		program:  program,
 		rules:    xtables.NewRuleset(program, prefix, hooks, settings.Metrics),
 		renderer: newRenderer(settings, options),
-		owners:   map[string]state.Name{},
+		owners:   map[xtables.Chain]state.Name{},
+		log:      settings.Log,
 		metrics:  newMetrics(settings.Metrics, program),
 	}
 	b.dispatch = newDispatcher(b.rules)
@@ -68,9 +74,9 @@ func (b *Backend) Variant() xtables.Variant { return b.program.Variant() }
 func (b *Backend) Stage(node backend.Node, changes []backend.Change) {
 	for _, change := range changes {
 		old := b.renderer.service(change.Old)
-		for name := range old.chains {
-			b.rules.Delete(xtables.Chain{Table: xtables.NAT, Name: name})
-			delete(b.owners, name)
+		for chain := range old.chains {
+			b.rules.Delete(chain)
+			delete(b.owners, chain)
 		}
 		for _, rule := range old.entries {
 			b.dispatch.remove(rule)
@@ -85,9 +91,9 @@ func (b *Backend) Stage(node backend.Node, changes []backend.Change) {
 	}
 	for _, change := range changes {
 		next := b.renderer.service(change.New)
-		for name, rules := range next.chains {
-			b.rules.Set(xtables.Chain{Table: xtables.NAT, Name: name}, rules)
-			b.owners[name] = change.Name()
+		for chain, rules := range next.chains {
+			b.rules.Set(chain, rules)
+			b.owners[chain] = change.Name()
 		}
 		for _, rule := range next.entries {
 			b.dispatch.add(rule, change.Name())
@@ -113,8 +119,7 @@ func (b *Backend) Commit(ctx context.Context) error {
 	b.metrics.observe(b.rules, pending)
 	// Setting route_localnet is safe only now that localnetGuard is in the kernel.
 	if b.renderer.onLoopback() {
-		b.renderer.localnetOpen = true
-		return routeLocalnet.Set(1)
+		b.openLocalnet()
 	}
 	return nil
 }
@@ -138,9 +143,7 @@ func (b *Backend) try(ctx context.Context, names []state.Name) error {
 	chains := map[xtables.Chain]xtables.Rules{{Table: xtables.NAT, Name: entries}: "", {Table: xtables.Filter, Name: entries}: ""}
 	for _, name := range names {
 		rendered := trial.service(b.unwritten[name])
-		for name, rules := range rendered.chains {
-			chains[xtables.Chain{Table: xtables.NAT, Name: name}] = rules
-		}
+		maps.Copy(chains, rendered.chains)
 		for _, entry := range rendered.entries {
 			chains[xtables.Chain{Table: entry.tree.Table, Name: entries + entry.leaf()[len(entry.tree.Name):]}] += entry.rule
 		}
@@ -153,8 +156,8 @@ func (b *Backend) ReadBack(ctx context.Context, intent backend.Intent) ([]backen
 	return b.attribute(drifted), err
 }
 
-// AuditPart implements backend.PartialAuditor.
-func (b *Backend) AuditPart(ctx context.Context) backend.AuditResult { return b.rules.AuditPart(ctx) }
+// BeginAudit implements backend.BackgroundAuditor.
+func (b *Backend) BeginAudit() backend.Audit { return b.rules.BeginAudit() }
 
 // attribute finds the Services that each drifted chain affects.
 func (b *Backend) attribute(drifted []xtables.Drifted) (differences []backend.Difference) {
@@ -166,15 +169,15 @@ func (b *Backend) attribute(drifted []xtables.Drifted) (differences []backend.Di
 			}
 		}
 		if len(differences) == found {
-			differences = append(differences, backend.Difference{Service: b.owners[d.Chain.Name], Object: d.String(), Drift: d.Drift})
+			differences = append(differences, backend.Difference{Service: b.owners[d.Chain], Object: d.String(), Drift: d.Drift})
 		}
 	}
 	return differences
 }
 
-func (b *Backend) Intact(context.Context) (bool, error) { return b.rules.Intact() }
+func (b *Backend) Intact(ctx context.Context) (bool, error) { return b.rules.Intact(ctx) }
 
-func (b *Backend) Close() error { return b.rules.Close() }
+func (b *Backend) Close() error { return nil }
 
 // Remove deletes this mode's chains in one variant. It succeeds on a host that
 // lacks that variant.

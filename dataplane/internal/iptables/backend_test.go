@@ -25,8 +25,8 @@ func programName(family state.Family, variant xtables.Variant) string {
 // chainOf returns the name of the chain that picks a plain Service's endpoints.
 func chainOf(service *state.Service) string {
 	r := renderer{prefix: prefix}
-	for name := range r.service(service).chains {
-		return name
+	for chain := range r.service(service).chains {
+		return chain.Name
 	}
 	return ""
 }

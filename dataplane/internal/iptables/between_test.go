@@ -64,46 +64,49 @@ func TestBetweenTransactionsAServiceIsTranslatedOrRefused(t *testing.T) {
 	})
 }
 
-// auditRound returns how a pass of partial audits ends, and after how many parts.
-func auditRound(t *testing.T, b backend.Backend, between func()) (result backend.AuditResult, parts int) {
-	for result = backend.Unfinished; result == backend.Unfinished; parts++ {
-		between()
-		result = b.(backend.PartialAuditor).AuditPart(t.Context())
+// audit reports whether an audit finds the kernel clean. Changes are made before and after it reads.
+func audit(t *testing.T, b backend.Backend, change func()) bool {
+	audit := b.(backend.BackgroundAuditor).BeginAudit()
+	change()
+	if err := audit.Read(t.Context()); err != nil {
+		t.Fatal(err)
 	}
-	return result, parts
+	change()
+	return audit.Clean()
 }
 
-func TestAPartialAuditFindsEachDamageAndNoChangeOfOurOwn(t *testing.T) {
-	s, node, victim := subject(xtables.NFT), backendtest.Node(state.IPv4), backendtest.Victim(state.IPv4)
-	services := backendtest.Uniform(state.IPv4, 250, 10)
-	backendtest.Inside(t, func() {
-		b, _ := s.Start(t, node, append(services, victim))
-		commit := func() {
-			if err := b.Commit(t.Context()); err != nil {
-				t.Fatal(err)
+func TestABackgroundAuditFindsEachDamageAndNoChangeOfOurOwn(t *testing.T) {
+	for _, variant := range variants {
+		s, node, victim := subject(variant), backendtest.Node(state.IPv4), backendtest.Victim(state.IPv4)
+		services := backendtest.Uniform(state.IPv4, 100, 2)
+		backendtest.Inside(t, func() {
+			b, _ := s.Start(t, node, append(services, victim))
+			commit := func() {
+				if err := b.Commit(t.Context()); err != nil {
+					t.Fatal(err)
+				}
 			}
-		}
-		result, parts := auditRound(t, b, func() {
-			changed := backendtest.WithEndpoints(services[1], backendtest.SpareEndpoint(state.IPv4, len(services)))
-			b.Stage(node, []backend.Change{{Old: services[0]}, {Old: services[1], New: changed}})
-			services = services[2:]
-			commit()
+			if !audit(t, b, func() {
+				changed := backendtest.WithEndpoints(services[1], backendtest.SpareEndpoint(state.IPv4, len(services)))
+				b.Stage(node, []backend.Change{{Old: services[0]}, {Old: services[1], New: changed}})
+				services = services[2:]
+				commit()
+			}) {
+				t.Fatalf("%s: our own changes were taken for drift", variant)
+			}
+			for _, damage := range s.Damages {
+				damage.Do(t, state.IPv4, victim)
+				if audit(t, b, func() {}) {
+					t.Errorf("%s: %s went unnoticed", variant, damage.Name)
+				}
+				if _, err := b.ReadBack(t.Context(), backend.Repair); err != nil {
+					t.Fatal(err)
+				}
+				commit()
+				if !audit(t, b, func() {}) {
+					t.Errorf("%s: %s is still suspected once repaired", variant, damage.Name)
+				}
+			}
 		})
-		if result != backend.Clean || parts < 3 {
-			t.Fatalf("under changes, the result is %d after %d parts", result, parts)
-		}
-		for _, damage := range s.Damages {
-			damage.Do(t, state.IPv4, victim)
-			if result, _ := auditRound(t, b, func() {}); result != backend.NeedsResync {
-				t.Errorf("%s: went unnoticed", damage.Name)
-			}
-			if _, err := b.ReadBack(t.Context(), backend.Repair); err != nil {
-				t.Fatal(err)
-			}
-			commit()
-			if result, _ := auditRound(t, b, func() {}); result != backend.Clean {
-				t.Errorf("%s: is still suspected once repaired", damage.Name)
-			}
-		}
-	})
+	}
 }

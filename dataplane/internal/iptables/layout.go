@@ -16,10 +16,10 @@ const (
 	output      = prefix + "OUTPUT"
 )
 
-// The matches of the rules whose packets are counted in metrics.
+// The comments of the rules whose packets are counted in metrics.
 const (
-	invalidMatch   = "-m conntrack --ctstate INVALID"
-	localhostMatch = "--ctorigdst 127.0.0.0/8"
+	invalidCounter   = "switchyard-invalid"
+	localhostCounter = "switchyard-localhost"
 )
 
 var hooks = []xtables.Hook{
@@ -32,7 +32,8 @@ var hooks = []xtables.Hook{
 }
 
 // These are the roots of the dispatch trees. The nat table cannot reject or drop, so
-// such a packet is left untranslated there, and the filter table catches it.
+// such a packet is left untranslated there. Unless another program's rule then translates
+// it, the filter table catches it. The firewall catches a packet however it was translated.
 var (
 	addressTree  = xtables.Chain{Table: xtables.NAT, Name: prefix + "ADDR"}
 	nodePortTree = xtables.Chain{Table: xtables.NAT, Name: prefix + "PORT"}
@@ -77,13 +78,13 @@ func (r *renderer) onLoopback() bool { return r.localhost && r.node.NodePortsOnL
 func (r *renderer) fixedChains() map[xtables.Chain]xtables.Rules {
 	var guard, invalid, count xtables.Rules
 	if r.onLoopback() {
-		count = xtables.Rule("-m conntrack --ctstate NEW -m conntrack --ctstate DNAT", localhostMatch)
+		count = xtables.Rule("-m conntrack --ctstate NEW -m conntrack --ctstate DNAT --ctorigdst 127.0.0.0/8", xtables.Comment(localhostCounter))
 	}
 	if r.onLoopback() || r.localnetOpen {
 		guard = localnetGuard
 	}
 	if r.dropInvalid {
-		invalid = xtables.Rule(invalidMatch, "-j DROP")
+		invalid = xtables.Rule("-m conntrack --ctstate INVALID", xtables.Comment(invalidCounter), "-j DROP")
 	}
 	reject := func(trees ...xtables.Chain) (rules xtables.Rules) {
 		for _, tree := range trees {
@@ -91,13 +92,13 @@ func (r *renderer) fixedChains() map[xtables.Chain]xtables.Rules {
 		}
 		return rules
 	}
+	firewall := xtables.Rule("-m conntrack --ctstate NEW -j", firewallTree.Name)
 	return map[xtables.Chain]xtables.Rules{
 		{Table: xtables.NAT, Name: services}:    xtables.Rule("-j", addressTree.Name) + r.nodePortJumps(),
 		{Table: xtables.NAT, Name: postrouting}: r.mark.Masquerade(),
-		{Table: xtables.Filter, Name: input}: guard + reject(firewallTree, noExternalTree, noNodePortTree) +
-			xtables.Rule("-j", healthTree.Name),
-		{Table: xtables.Filter, Name: forward}: invalid + reject(firewallTree, noClusterIPTree, noExternalTree) + r.mark.AcceptForwarded(),
-		{Table: xtables.Filter, Name: output}:  count + reject(firewallTree, noClusterIPTree),
+		{Table: xtables.Filter, Name: input}:    guard + reject(noExternalTree, noNodePortTree) + firewall + xtables.Rule("-j", healthTree.Name),
+		{Table: xtables.Filter, Name: forward}:  invalid + reject(noClusterIPTree, noExternalTree) + firewall + r.mark.AcceptForwarded(),
+		{Table: xtables.Filter, Name: output}:   count + reject(noClusterIPTree) + firewall,
 	}
 }
 

@@ -4,6 +4,8 @@ import (
 	"context"
 	"strings"
 
+	"go.uber.org/zap"
+
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/host"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/xtables"
 )
@@ -21,6 +23,16 @@ func Prepare(options Options) error {
 		return routeLocalnet.Set(1)
 	}
 	return nil
+}
+
+// openLocalnet fails no sync, because only NodePorts on 127.0.0.1 depend on it.
+func (b *Backend) openLocalnet() {
+	b.renderer.localnetOpen = true
+	err := routeLocalnet.Set(1)
+	if err != nil && !b.localnetRefused {
+		b.log.Warn("NodePorts do not answer on 127.0.0.1; all else is forwarded as usual", zap.Error(err))
+	}
+	b.localnetRefused = err != nil
 }
 
 func localnetOpen() bool {

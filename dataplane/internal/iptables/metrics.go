@@ -17,18 +17,18 @@ type metrics struct {
 
 func newMetrics(registerer prometheus.Registerer, program *xtables.Program) metrics {
 	factory := metric.With(registerer)
-	packets := func(name, help, chain, match string) {
+	packets := func(name, help, chain, comment string) {
 		// A failed reading must not look like a reset of the counter.
 		var last atomic.Uint64
 		factory.NewCounterFunc(prometheus.CounterOpts{Name: name, Help: help}, func() float64 {
-			if count, err := program.Packets(xtables.Chain{Table: xtables.Filter, Name: chain}, match); err == nil {
+			if count, err := program.Packets(xtables.Chain{Table: xtables.Filter, Name: chain}, comment); err == nil {
 				last.Store(count)
 			}
 			return float64(last.Load())
 		})
 	}
-	packets("kubeproxy_iptables_ct_state_invalid_dropped_packets_total", "Forwarded packets dropped as invalid.", forward, invalidMatch)
-	packets("kubeproxy_iptables_localhost_nodeports_accepted_packets_total", "Connections to NodePorts on 127.0.0.1.", output, localhostMatch)
+	packets("kubeproxy_iptables_ct_state_invalid_dropped_packets_total", "Forwarded packets dropped as invalid.", forward, invalidCounter)
+	packets("kubeproxy_iptables_localhost_nodeports_accepted_packets_total", "Connections to NodePorts on 127.0.0.1.", output, localhostCounter)
 	return metrics{
 		owned:           factory.Gauges("kubeproxy_sync_proxy_rules_iptables_total", "Rules in the proxy's own chains.", "table"),
 		written:         factory.Gauges("kubeproxy_sync_proxy_rules_iptables_last", "Rules written by the last sync that wrote any.", "table"),

@@ -46,7 +46,7 @@ func (p *portRenderer) pick(name string, endpoints []netip.AddrPort) xtables.Rul
 		var inner strings.Builder
 		p.draw(&inner, group)
 		chain := fmt.Sprintf("%s-%02d", name, i)
-		p.out.chains[chain] = xtables.Rules(inner.String())
+		p.out.chains[xtables.Chain{Table: xtables.NAT, Name: chain}] = xtables.Rules(inner.String())
 		b.WriteString(chance(len(group), left) + "-j " + chain + "\n")
 		left -= len(group)
 	}
@@ -80,7 +80,7 @@ func chance(some, all int) string {
 // is also that of its affinity list, depends on nothing but the port and the
 // endpoint, so the list outlives other changes and the agent itself.
 func (p *portRenderer) endpointChain(endpoint netip.AddrPort) string {
-	return p.chain("SEP", endpoint.String(), func(name string) (rules xtables.Rules) {
+	return p.chain(xtables.NAT, "SEP", endpoint.String(), func(name string) (rules xtables.Rules) {
 		if p.node.Hairpins(p.port, endpoint) {
 			rules = xtables.Rule("-s", xtables.Host(endpoint.Addr()), p.mark.Set())
 		}

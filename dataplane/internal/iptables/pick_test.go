@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend/backendtest"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/xtables"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
@@ -19,7 +20,7 @@ func TestEndpointsAreEquallyLikely(t *testing.T) {
 		shares := map[netip.AddrPort]float64{}
 		var walk func(chain string, share float64)
 		walk = func(chain string, share float64) {
-			for rule := range strings.Lines(string(rendered.chains[chain])) {
+			for rule := range strings.Lines(string(rendered.chains[xtables.Chain{Table: xtables.NAT, Name: chain}])) {
 				if strings.Contains(rule, "-j MARK") {
 					continue
 				}

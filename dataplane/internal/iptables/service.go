@@ -4,6 +4,7 @@ import (
 	"crypto/sha256"
 	"encoding/base32"
 	"fmt"
+	"net/netip"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/xtables"
 	"github.com/switchyard-proxy/switchyard/internal/state"
@@ -11,7 +12,7 @@ import (
 
 // rendering is all the rules of one Service.
 type rendering struct {
-	chains  map[string]xtables.Rules // its own, all in the nat table
+	chains  map[xtables.Chain]xtables.Rules // its own
 	entries []entry
 }
 
@@ -20,7 +21,7 @@ func (r *renderer) service(service *state.Service) rendering {
 	if service == nil {
 		return rendering{}
 	}
-	out := rendering{chains: map[string]xtables.Rules{}}
+	out := rendering{chains: map[xtables.Chain]xtables.Rules{}}
 	for i := range service.Ports {
 		p := portRenderer{renderer: r, out: &out, service: service, port: &service.Ports[i], label: string(service.Name)}
 		if p.port.Name != "" {
@@ -38,12 +39,13 @@ func (r *renderer) service(service *state.Service) rendering {
 }
 
 func (out *rendering) addEntry(tree xtables.Chain, socket state.Socket, label, target string) {
-	var destination string
-	if !socket.Addr.IsUnspecified() {
-		destination = "-d " + xtables.Host(socket.Addr)
+	match := fmt.Sprintf("-p %s -m %[1]s --dport %d", socket.Protocol, socket.Port)
+	if tree == firewallTree {
+		match = fmt.Sprintf("-p %s -m conntrack --ctorigdst %s --ctorigdstport %d", socket.Protocol, socket.Addr, socket.Port)
+	} else if !socket.Addr.IsUnspecified() {
+		match = "-d " + xtables.Host(socket.Addr) + " " + match
 	}
-	port := fmt.Sprintf("-p %s -m %[1]s --dport %d", socket.Protocol, socket.Port)
-	out.entries = append(out.entries, entry{tree, socket, xtables.Rule(destination, port, xtables.Comment(label), "-j", target)})
+	out.entries = append(out.entries, entry{tree, socket, xtables.Rule(match, xtables.Comment(label), "-j", target)})
 }
 
 // portRenderer renders one port. Each of its chains is made when something
@@ -58,13 +60,17 @@ type portRenderer struct {
 
 // chain returns the name of one of the port's chains, and makes it if need be.
 // The comment on the rule that leads there names the Service.
-func (p *portRenderer) chain(kind, detail string, render func(name string) xtables.Rules) string {
-	sum := sha256.Sum256([]byte(p.label + "/" + p.port.Protocol.String() + "/" + detail))
-	name := p.prefix + kind + "-" + base32.StdEncoding.EncodeToString(sum[:10])[:14]
-	if _, made := p.out.chains[name]; !made {
-		p.out.chains[name] = render(name)
+func (p *portRenderer) chain(table xtables.Table, kind, detail string, render func(name string) xtables.Rules) string {
+	chain := xtables.Chain{Table: table, Name: p.prefix + kind + "-" + shortHash(p.label+"/"+p.port.Protocol.String()+"/"+detail)}
+	if _, made := p.out.chains[chain]; !made {
+		p.out.chains[chain] = render(chain.Name)
 	}
-	return name
+	return chain.Name
+}
+
+func shortHash(text string) string {
+	sum := sha256.Sum256([]byte(text))
+	return base32.StdEncoding.EncodeToString(sum[:10])[:14]
 }
 
 func (p *portRenderer) frontend(f state.Frontend) {
@@ -77,6 +83,10 @@ func (p *portRenderer) frontend(f state.Frontend) {
 	}
 	addEntry := func(tree xtables.Chain, target string) { p.out.addEntry(tree, f.Socket, p.label, target) }
 
+	restricted := f.Kind == state.LoadBalancerIP && p.service.Restricted
+	if restricted {
+		addEntry(firewallTree, p.chain(xtables.Filter, "FW", "", p.dropOtherSources))
+	}
 	if len(p.port.Cluster) == 0 {
 		addEntry(reject, xtables.Reject(p.family))
 		return
@@ -89,9 +99,8 @@ func (p *portRenderer) frontend(f state.Frontend) {
 	case f.Kind == state.ClusterIP && noLocalEndpoints:
 	case f.Kind == state.ClusterIP:
 		addEntry(translate, p.endpointsChain(local))
-	case f.Kind == state.LoadBalancerIP && p.service.Restricted:
-		addEntry(translate, p.chain("FW", "", p.allowSources))
-		addEntry(firewallTree, "DROP")
+	case restricted:
+		addEntry(translate, p.chain(xtables.NAT, "FW", "", p.allowSources))
 	default:
 		addEntry(translate, p.externalChain())
 	}
@@ -101,14 +110,31 @@ func (p *portRenderer) frontend(f state.Frontend) {
 func (p *portRenderer) allowSources(string) (rules xtables.Rules) {
 	external := p.externalChain()
 	for _, source := range p.node.Admitted(p.service) {
-		rules += xtables.Rule("-s", source.String(), "-j", external)
+		rules += xtables.Rule("-s", source.String(), "-g", external)
 	}
-	return rules
+	return rules + xtables.Rule("-j DNAT --to-destination", xtables.Blackhole(p.family).String())
+}
+
+// dropOtherSources also holds when another program's rule has translated the packet first,
+// and for a flow that began before the ranges were narrowed and has had no reply.
+func (p *portRenderer) dropOtherSources(string) (rules xtables.Rules) {
+	for _, source := range p.node.Admitted(p.service) {
+		rules += xtables.Rule("-m conntrack --ctorigsrc", conntrackPrefix(source), "-j RETURN")
+	}
+	return rules + xtables.Rule("-j DROP")
+}
+
+// conntrackPrefix spells a range as the conntrack match prints it.
+func conntrackPrefix(prefix netip.Prefix) string {
+	if prefix.IsSingleIP() {
+		return prefix.Addr().String()
+	}
+	return prefix.String()
 }
 
 // externalChain applies the external traffic policy.
 func (p *portRenderer) externalChain() string {
-	return p.chain("EXT", "", func(string) (rules xtables.Rules) {
+	return p.chain(xtables.NAT, "EXT", "", func(string) (rules xtables.Rules) {
 		cluster := "-j " + p.endpointsChain(false)
 		if !p.service.ExternalLocal {
 			return xtables.Rule(p.mark.Set()) + xtables.Rule(cluster)
@@ -133,7 +159,7 @@ func (p *portRenderer) endpointsChain(local bool) string {
 	if local {
 		kind, endpoints = "SVL", p.port.Local
 	}
-	return p.chain(kind, "", func(name string) xtables.Rules {
+	return p.chain(xtables.NAT, kind, "", func(name string) xtables.Rules {
 		if local == p.service.InternalLocal {
 			return p.masqueradeClusterIP() + p.pick(name, endpoints)
 		}

@@ -3,6 +3,7 @@ package iptables
 import (
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -20,11 +21,21 @@ type entry struct {
 // branch is one step down a tree: a chain, and the match that leads there.
 type branch struct{ chain, match string }
 
-// path returns the two steps from the root to the entry's leaf. Addresses
-// branch on the two halves of their last byte, which allocators spread well;
-// ports branch by range.
-func (e entry) path() [2]branch {
+// firewallSteps are the prefix lengths on which the firewall's tree branches. It goes by a
+// packet's original destination, and iptables can save that match only with a prefix as its mask.
+var firewallSteps = [...][]int{state.IPv4: {8, 16, 24, 28}, state.IPv6: {48, 112, 120, 124}}
+
+// path returns the steps from the root to the entry's leaf. Addresses branch on the
+// two halves of their last byte, which allocators spread well; ports branch by range.
+func (e entry) path() (steps []branch) {
 	root, s := e.tree.Name, e.socket
+	if e.tree == firewallTree {
+		for _, bits := range firewallSteps[state.FamilyOf(s.Addr)] {
+			prefix := netip.PrefixFrom(s.Addr, bits).Masked().String()
+			steps = append(steps, branch{root + "-" + shortHash(prefix), "-m conntrack --ctorigdst " + prefix})
+		}
+		return steps
+	}
 	if s.Addr.IsUnspecified() {
 		step := func(width uint16) branch {
 			first := s.Port &^ (width - 1)
@@ -33,34 +44,37 @@ func (e entry) path() [2]branch {
 				match: fmt.Sprintf("-p %s -m %[1]s --dport %d:%d", s.Protocol, first, first+width-1),
 			}
 		}
-		return [2]branch{step(256), step(16)}
+		return []branch{step(256), step(16)}
 	}
 	last := s.Addr.As16()[15]
 	low := last & 0xf
 	if s.Addr.Is4() {
-		return [2]branch{
+		return []branch{
 			{fmt.Sprintf("%s-%X", root, low), fmt.Sprintf("-d 0.0.0.%d/0.0.0.15", low)},
 			{fmt.Sprintf("%s-%02X", root, last), fmt.Sprintf("-d 0.0.0.%d/0.0.0.255", last)},
 		}
 	}
 	suffix := func(b byte) string { return "::" + strings.TrimLeft(fmt.Sprintf("%x", b), "0") }
-	return [2]branch{
+	return []branch{
 		{fmt.Sprintf("%s-%X", root, low), "-d " + suffix(low) + "/::f"},
 		{fmt.Sprintf("%s-%02X", root, last), "-d " + suffix(last) + "/::ff"},
 	}
 }
 
-func (e entry) leaf() string { return e.path()[1].chain }
+func (e entry) leaf() string {
+	path := e.path()
+	return path[len(path)-1].chain
+}
 
 // links returns, from the root down, each chain on the entry's path and the
 // rule in it that the entry needs. A branch is a goto, since no sibling can match.
-func (e entry) links() (chains [3]xtables.Chain, rules [3]xtables.Rules) {
-	chains[0], rules[2] = e.tree, e.rule
-	for i, b := range e.path() {
-		rules[i] = xtables.Rule(b.match, "-g", b.chain)
-		chains[i+1] = xtables.Chain{Table: e.tree.Table, Name: b.chain}
+func (e entry) links() (chains []xtables.Chain, rules []xtables.Rules) {
+	chains = append(chains, e.tree)
+	for _, b := range e.path() {
+		rules = append(rules, xtables.Rule(b.match, "-g", b.chain))
+		chains = append(chains, xtables.Chain{Table: e.tree.Table, Name: b.chain})
 	}
-	return chains, rules
+	return chains, append(rules, e.rule)
 }
 
 // dispatcher keeps the trees' chains in a Ruleset. Below the roots, a chain exists
@@ -81,7 +95,7 @@ func newDispatcher(rules *xtables.Ruleset) dispatcher {
 
 func (d *dispatcher) add(e entry, owner state.Name) {
 	chains, rules := e.links()
-	for i, chain := range slices.Backward(chains[:]) {
+	for i, chain := range slices.Backward(chains) {
 		d.changed[chain] = true
 		if node := d.nodes[chain]; node != nil {
 			node[rules[i]] = owner
@@ -94,7 +108,7 @@ func (d *dispatcher) add(e entry, owner state.Name) {
 
 func (d *dispatcher) remove(e entry) {
 	chains, rules := e.links()
-	for i, chain := range slices.Backward(chains[:]) {
+	for i, chain := range slices.Backward(chains) {
 		d.changed[chain] = true
 		delete(d.nodes[chain], rules[i])
 		if len(d.nodes[chain]) > 0 {

@@ -16,7 +16,6 @@ package ipvs
 import (
 	"cmp"
 	"context"
-	"errors"
 	"net/netip"
 	"time"
 
@@ -70,7 +69,7 @@ type Backend struct {
 // New checks that the host has all that the mode needs, sets sysctls and timeouts,
 // and opens sockets in the calling thread's network namespace.
 func New(ctx context.Context, settings backend.Settings, options Options) (*Backend, error) {
-	k, program, err := prepare(ctx, settings.Family, options)
+	k, program, err := prepare(ctx, settings.Family, options, settings.Log)
 	if err != nil {
 		return nil, err
 	}
@@ -101,9 +100,7 @@ func (b *Backend) stageRules() {
 // them for every Commit would mean reading past every Service's.
 func (b *Backend) AddressesChanged() { b.addrsChanged = true }
 
-func (b *Backend) Close() error {
-	return errors.Join(b.rules.Close(), b.kernel.close())
-}
+func (b *Backend) Close() error { return b.kernel.close() }
 
 type set[K comparable] map[K]struct{}
 

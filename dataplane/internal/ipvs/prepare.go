@@ -13,6 +13,7 @@ import (
 
 	moby "github.com/moby/ipvs"
 	"github.com/vishvananda/netlink"
+	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/host"
@@ -24,7 +25,7 @@ var schedulerName = regexp.MustCompile(`^[a-z0-9_]{1,15}$`)
 
 // prepare checks the host, which loads kernel modules, and then sets sysctls and
 // timeouts. Once it has run with full privileges, it works with a read-only /proc/sys.
-func prepare(ctx context.Context, family state.Family, options Options) (*kernel, *xtables.Program, error) {
+func prepare(ctx context.Context, family state.Family, options Options, log *zap.Logger) (*kernel, *xtables.Program, error) {
 	// The kernel takes "none" to mean a server that schedules nothing.
 	if name := options.scheduler(); !schedulerName.MatchString(name) || name == "none" {
 		return nil, nil, fmt.Errorf("%q is not the name of an IPVS scheduler: try rr, wrr, lc, wlc, sh or mh", name)
@@ -51,7 +52,7 @@ func prepare(ctx context.Context, family state.Family, options Options) (*kernel
 		err = program.Check()
 	}
 	if err == nil {
-		err = k.configure(options)
+		err = k.configure(options, log)
 	}
 	if err != nil {
 		return nil, nil, errors.Join(err, k.close())
@@ -62,13 +63,13 @@ func prepare(ctx context.Context, family state.Family, options Options) (*kernel
 // checkScheduler asks for an IPv6 server with an invalid netmask. The kernel
 // looks for the scheduler first, so its error answers without making anything.
 func (k *kernel) checkScheduler(name string) error {
-	probe := state.Socket{Addr: blackholes[state.IPv6], Protocol: state.TCP, Port: 9}
+	probe := state.Socket{Addr: xtables.Blackhole(state.IPv6), Protocol: state.TCP, Port: 9}
 	err := k.table.create(probe, serverConfig{scheduler: name})
 	if errors.Is(err, unix.EAFNOSUPPORT) {
 		if k.family == state.IPv6 {
 			return errors.New("this kernel's IPVS has no IPv6 (CONFIG_IP_VS_IPV6)")
 		}
-		probe.Addr = blackholes[state.IPv4]
+		probe.Addr = xtables.Blackhole(state.IPv4)
 		err = k.table.create(probe, serverConfig{scheduler: name})
 	}
 	switch {
@@ -114,14 +115,16 @@ func checkRawSockets() error {
 	return unix.Close(socket)
 }
 
-func (k *kernel) configure(options Options) error {
+func (k *kernel) configure(options Options, log *zap.Logger) error {
 	var name unix.Utsname
 	if err := unix.Uname(&name); err != nil {
 		return fmt.Errorf("reading the kernel's version: %w", err)
 	}
 	for sysctl, value := range sysctls(unix.ByteSliceToString(name.Release[:]), options.StrictARP) {
-		if err := sysctl.Set(value); err != nil {
+		if err := sysctl.Set(value); err != nil && (sysctl == forwarding || sysctl == conntrack) {
 			return err
+		} else if err != nil {
+			log.Warn("Forwarding without one of the settings of IPVS mode", zap.Error(err))
 		}
 	}
 	// The kernel counts whole seconds, and leaves a timeout alone if given zero.
@@ -134,11 +137,17 @@ func (k *kernel) configure(options Options) error {
 	return nil
 }
 
+// Without these two settings, Services do not work at all.
+const (
+	forwarding host.Sysctl = "net/ipv4/ip_forward"
+	conntrack  host.Sysctl = "net/ipv4/vs/conntrack"
+)
+
 // sysctls returns the settings for a kernel release. They govern IPv6 servers too.
 func sysctls(release string, strictARP bool) map[host.Sysctl]int {
 	values := map[host.Sysctl]int{
-		"net/ipv4/ip_forward":                   1,
-		"net/ipv4/vs/conntrack":                 1, // SNAT needs conntrack entries
+		forwarding:                              1,
+		conntrack:                               1, // SNAT needs conntrack entries
 		"net/ipv4/vs/expire_nodest_conn":        1, // a flow ends with its destination
 		"net/ipv4/vs/expire_quiescent_template": 1, // affinity to a draining destination lapses
 	}

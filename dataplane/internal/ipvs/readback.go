@@ -166,7 +166,7 @@ func (b *Backend) readServer(r *report, socket state.Socket, s *server) (drains 
 
 // Intact implements backend.Backend. Besides the iptables hooks, it looks for
 // the link and for a few of the servers, the addresses and each ipset's entries.
-func (b *Backend) Intact(context.Context) (bool, error) {
+func (b *Backend) Intact(ctx context.Context) (bool, error) {
 	if b.committed {
 		if intact, err := b.writesIntact(); !intact {
 			return false, err
@@ -174,7 +174,7 @@ func (b *Backend) Intact(context.Context) (bool, error) {
 	} else if intact, err := b.kernel.earlierRunIntact(); !intact {
 		return false, err
 	}
-	return b.rules.Intact()
+	return b.rules.Intact(ctx)
 }
 
 // earlierRunIntact reports whether an earlier run's link and servers are there.

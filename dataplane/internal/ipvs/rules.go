@@ -3,7 +3,6 @@ package ipvs
 import (
 	"fmt"
 	"maps"
-	"net/netip"
 	"slices"
 	"strings"
 
@@ -23,18 +22,12 @@ const (
 var hooks = []xtables.Hook{
 	hook(xtables.NAT, "PREROUTING"), hook(xtables.NAT, "OUTPUT"), hook(xtables.NAT, "POSTROUTING"),
 	hook(xtables.Filter, "INPUT"), hook(xtables.Filter, "FORWARD"), hook(xtables.Filter, "OUTPUT"),
+	hook(xtables.Mangle, "PREROUTING"), hook(xtables.Mangle, "OUTPUT"),
 }
 
 func hook(table xtables.Table, builtin string) xtables.Hook {
 	return xtables.NewHook(table, builtin, chainPrefix+builtin)
 }
-
-// blackholes are reserved addresses that no host has (RFC 7600 and RFC 6666).
-//
-// IPVS translates the node's own packets after the nat table, which cannot drop, and
-// before the filter table, which then no longer sees the frontend. So nat sends a
-// packet that the source ranges forbid to a blackhole, and filter drops it there.
-var blackholes = [...]netip.Addr{state.IPv4: netip.MustParseAddr("192.0.0.8"), state.IPv6: netip.MustParseAddr("100::")}
 
 // directions tell the set match to look up a packet's destination, and its
 // source as the peer.
@@ -52,7 +45,11 @@ func render(settings backend.Settings, pods backend.PodDetector, detours map[sta
 	in := func(r role) string { return match("", r) }
 	notIn := func(r role) string { return match("! ", r) }
 	unadmitted := in(restricted) + " " + notIn(admitted)
-	dropUnadmitted := rule("-m conntrack ! --ctstate RELATED,ESTABLISHED", unadmitted, "-j DROP")
+	// Source ranges are checked in mangle, before any rule can translate the packet. They are
+	// checked again in nat, in case another program's rule accepts it ahead of ours in mangle.
+	dropUnadmitted := "-m conntrack ! --ctstate RELATED,ESTABLISHED " + unadmitted + " -j DROP"
+	divertUnadmitted := rule(unadmitted, "-j DNAT --to-destination", xtables.Blackhole(family).String())
+	dropDiverted := rule("-d", xtables.Host(xtables.Blackhole(family)), "-m conntrack --ctstate DNAT -j DROP")
 
 	var snatClusterIPs xtables.Rules
 	if settings.MasqueradeAll {
@@ -64,13 +61,16 @@ func render(settings backend.Settings, pods backend.PodDetector, detours map[sta
 
 	nat := func(name string) xtables.Chain { return xtables.Chain{Table: xtables.NAT, Name: name} }
 	filter := func(name string) xtables.Chain { return xtables.Chain{Table: xtables.Filter, Name: name} }
+	mangle := func(name string) xtables.Chain { return xtables.Chain{Table: xtables.Mangle, Name: name} }
 	return map[xtables.Chain]xtables.Rules{
-		nat(chainPrefix + "PREROUTING"): rule(notIn(ownServers), "-j RETURN") +
+		mangle(chainPrefix + "PREROUTING"): rule("! -i lo", dropUnadmitted),
+		mangle(chainPrefix + "OUTPUT"):     rule(dropUnadmitted),
+
+		nat(chainPrefix + "PREROUTING"): rule(notIn(ownServers), "-j RETURN") + divertUnadmitted +
 			rule("-m addrtype ! --dst-type LOCAL", in(serving), "-g", detoursChain) +
 			rule("-j", servicesChain),
 
-		nat(chainPrefix + "OUTPUT"): rule(notIn(ownServers), "-j RETURN") +
-			rule(unadmitted, "-j DNAT --to-destination", blackholes[family].String()) +
+		nat(chainPrefix + "OUTPUT"): rule(notIn(ownServers), "-j RETURN") + divertUnadmitted +
 			// The node connects to a bound address with that address as its source.
 			// An endpoint on another node cannot reply to it, so these need SNAT.
 			rule(in(remote), mark.Set()) +
@@ -82,18 +82,17 @@ func render(settings backend.Settings, pods backend.PodDetector, detours map[sta
 			// Bound addresses are local, so a pod's hostPort rule would take these next.
 			rule(in(serving), "-j ACCEPT"),
 
-		nat(detoursChain): rule(unadmitted, "-j RETURN") + renderDetours(mark, pods, detours),
+		nat(detoursChain): renderDetours(mark, pods, detours),
 
 		nat(chainPrefix + "POSTROUTING"): rule("! -o lo", in(hairpins), mark.Set()) + mark.Masquerade(),
 
-		filter(chainPrefix + "INPUT"): dropUnadmitted +
-			rule("-p tcp", in(healthPorts), "-j ACCEPT") +
+		filter(chainPrefix + "INPUT"): rule("-p tcp", in(healthPorts), "-j ACCEPT") +
 			// Without this, a daemon that listens on all addresses answers on every Service's.
 			rule("-m conntrack --ctstate NEW", in(ownAddresses), notIn(ownServers), "-j", xtables.Reject(family)),
 
-		filter(chainPrefix + "FORWARD"): dropUnadmitted + mark.AcceptForwarded(),
+		filter(chainPrefix + "FORWARD"): dropDiverted + mark.AcceptForwarded(),
 
-		filter(chainPrefix + "OUTPUT"): rule("-d", xtables.Host(blackholes[family]), "-m conntrack --ctstate DNAT -j DROP"),
+		filter(chainPrefix + "OUTPUT"): dropDiverted,
 	}
 }
 

@@ -28,6 +28,9 @@ type Mode struct {
 	// PrepareLoopback, if set, makes the privileged settings for NodePorts on 127.0.0.1.
 	PrepareLoopback func(Options) error
 
+	// hostNeeds is logged, because an agent in a pod cannot check the host's programs.
+	hostNeeds string
+
 	open   func(context.Context, backend.Settings, Options) (backend.Backend, error)
 	remove func(context.Context, removal) error
 }
@@ -67,6 +70,7 @@ var table = []Mode{{
 	Name:               "nftables",
 	Traits:             reconcile.Traits{SplitsDurations: true},
 	NodePortsOnPrimary: true,
+	hostNeeds:          "If this host has the program nft, it must be 1.0.3 or newer: an older one crashes on our table, whichever table it is asked for",
 	open: func(_ context.Context, settings backend.Settings, _ Options) (backend.Backend, error) {
 		return nftables.New(settings)
 	},

@@ -54,6 +54,9 @@ func (m Mode) Open(ctx context.Context, options Options, required state.Family) 
 			opened.Unsupported[family] = err
 		}
 	}
+	if m.hostNeeds != "" {
+		options.Log.Info(m.hostNeeds)
+	}
 	return opened, nil
 }
 

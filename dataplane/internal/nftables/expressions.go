@@ -55,6 +55,10 @@ func (r *rules) meta(key uint32, direction uint16, register uint32) *rules {
 	return r.expression("meta").arg(unix.NFTA_META_KEY, key).arg(direction, register).end()
 }
 
+func (r *rules) conntrack(key uint32) *rules {
+	return r.expression("ct").arg(unix.NFTA_CT_KEY, key).arg(unix.NFTA_CT_DREG, unix.NFT_REG_1).end()
+}
+
 func (r *rules) numgen(into, modulus, offset uint32) {
 	r.expression("numgen").arg(unix.NFTA_NG_DREG, into).arg(unix.NFTA_NG_MODULUS, modulus).
 		arg(unix.NFTA_NG_TYPE, unix.NFT_NG_RANDOM).arg(unix.NFTA_NG_OFFSET, offset).end()

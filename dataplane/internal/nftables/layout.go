@@ -36,25 +36,34 @@ type chain struct {
 	affinityPort portName
 }
 
-// hook is where a base chain sees packets. All of ours are NAT chains, which
-// see only the first packet of a connection.
+// hook is where a base chain sees packets. The kernel cannot move a chain, so one
+// that gets another priority needs another name, or an upgrade would remake the table.
 type hook struct {
 	number   uint32
 	priority int32
 }
 
+// Of two chains with one priority the newer runs first, so none of ours has the priority of
+// iptables' NAT. A NAT chain sees only a flow's first packet, and only if no earlier one
+// has translated it. So we refuse last, when a host port or another proxy has had its turn.
 const (
-	destNATPriority   = -100
-	sourceNATPriority = 100
-	// A NAT chain is skipped once an earlier one has translated the packet, so
-	// chains at this priority leave another proxy's Services alone.
-	unclaimedPriority = destNATPriority + 10
+	firewallPriority  = -110
+	destNATPriority   = -105
+	unclaimedPriority = 1000
+	sourceNATPriority = 95
 )
+
+func (h hook) chainType() string {
+	if h.priority == firewallPriority {
+		return "filter"
+	}
+	return "nat"
+}
 
 // frontendClass is the sets and chains for frontends that are looked up in one way:
 // by address and port, or, for NodePorts, by port alone.
 type frontendClass struct {
-	chain                               string
+	chain, refuse                       string
 	frontends, localPolicy, noEndpoints set
 	// usual has each frontend's endpoints. local has those for outside clients
 	// under externalTrafficPolicy: Local.
@@ -63,12 +72,12 @@ type frontendClass struct {
 
 var (
 	addressClass = &frontendClass{
-		"external", externalFrontends, localPolicy, noEndpoints,
+		"external", "refuse", externalFrontends, localPolicy, noEndpoints,
 		picker{"pick", detours, endpoints, addressShards},
 		picker{"pick-local", localDetours, localEndpoints, 1},
 	}
 	nodePortClass = &frontendClass{
-		"nodeport", nodePortFrontends, nodePortLocalPolicy, nodePortNoEndpoints,
+		"nodeport", "refuse-nodeport", nodePortFrontends, nodePortLocalPolicy, nodePortNoEndpoints,
 		picker{"pick-nodeport", nodePortDetours, nodePortEndpoints, nodePortShards},
 		picker{"pick-nodeport-local", nodePortLocalDetours, nodePortLocalEndpoints, 1},
 	}
@@ -78,18 +87,23 @@ var (
 func (l layout) fixedObjects() objects {
 	leadTo := func(target string) func(*rules) { return func(r *rules) { r.rule().goTo(target) } }
 	objs := objects{chains: []chain{
-		{name: "prerouting", hook: hook{unix.NF_INET_PRE_ROUTING, destNATPriority}, render: leadTo(servicesChain)},
-		{name: "output", hook: hook{unix.NF_INET_LOCAL_OUT, destNATPriority}, render: leadTo(servicesChain)},
-		{name: "prerouting-late", hook: hook{unix.NF_INET_PRE_ROUTING, unclaimedPriority}, render: leadTo(unclaimedChain)},
-		{name: "output-late", hook: hook{unix.NF_INET_LOCAL_OUT, unclaimedPriority}, render: leadTo(unclaimedChain)},
-		{name: "postrouting", hook: hook{unix.NF_INET_POST_ROUTING, sourceNATPriority}, render: l.postrouting},
+		{name: "nat-prerouting", hook: hook{unix.NF_INET_PRE_ROUTING, destNATPriority}, render: leadTo(servicesChain)},
+		{name: "nat-output", hook: hook{unix.NF_INET_LOCAL_OUT, destNATPriority}, render: leadTo(servicesChain)},
+		{name: "last-prerouting", hook: hook{unix.NF_INET_PRE_ROUTING, unclaimedPriority}, render: leadTo(unclaimedChain)},
+		{name: "last-output", hook: hook{unix.NF_INET_LOCAL_OUT, unclaimedPriority}, render: leadTo(unclaimedChain)},
+		{name: "nat-postrouting", hook: hook{unix.NF_INET_POST_ROUTING, sourceNATPriority}, render: l.postrouting},
 		{name: servicesChain, render: l.services},
 		{name: internalChain, render: l.internal},
 		{name: unclaimedChain, render: l.unclaimed},
 	}}
 	for _, class := range []*frontendClass{addressClass, nodePortClass} {
-		objs.chains = append(objs.chains, chain{name: class.chain, render: func(r *rules) { l.external(r, class) }})
-		objs.chains = slices.Concat(objs.chains, class.usual.chains(class.noEndpoints), class.local.chains(class.noEndpoints))
+		objs.chains = slices.Concat(objs.chains, class.usual.chains(l.masqueradeMark), class.local.chains(l.masqueradeMark), []chain{
+			{name: class.chain, render: func(r *rules) { l.external(r, class) }},
+			{name: class.refuse, render: func(r *rules) {
+				r.rule().in(class.noEndpoints).reject()
+				r.rule().drop()
+			}},
+		})
 	}
 	if !l.node.NodePortsEverywhere {
 		for _, addr := range l.node.NodePortAddrs {
@@ -104,13 +118,30 @@ var loopback = [...]netip.Prefix{state.IPv4: netip.MustParsePrefix("127.0.0.0/8"
 func (l layout) services(r *rules) {
 	r.rule().in(internalFrontends).goTo(internalChain)
 	r.rule().in(externalFrontends).goTo(addressClass.chain)
-	r.rule().in(nodePortFrontends)
+	l.toNodePort(r.rule()).goTo(nodePortClass.chain)
+}
+
+func (l layout) toNodePort(r *rules) *rules {
+	r.in(nodePortFrontends)
 	if l.node.NodePortsEverywhere {
-		r.address(destAddr, isNot, loopback[l.family]).local(destAddr, is)
-	} else {
-		r.in(nodePortAddrs)
+		return r.address(destAddr, isNot, loopback[l.family]).local(destAddr, is)
 	}
-	r.goTo(nodePortClass.chain)
+	return r.in(nodePortAddrs)
+}
+
+// firewallHooks check source ranges before any program can translate the packet, and
+// until the flow has had a reply. They exist only while some Service has ranges.
+var firewallHooks = []chain{
+	{name: "filter-prerouting", hook: hook{unix.NF_INET_PRE_ROUTING, firewallPriority}, render: func(r *rules) {
+		// The node's own packets were checked on their way out, before their source was rewritten.
+		r.rule().isNew().arrivedOn(isNot, linkName("lo")).follow(firewalls)
+	}},
+	{name: "filter-output", hook: hook{unix.NF_INET_LOCAL_OUT, firewallPriority}, render: func(r *rules) { r.rule().isNew().follow(firewalls) }},
+}
+
+// linkName pads a name, so that it matches no longer one.
+func linkName(name string) []byte {
+	return append([]byte(name), make([]byte, unix.IFNAMSIZ-len(name))...)
 }
 
 func (l layout) internal(r *rules) {
@@ -128,6 +159,7 @@ func (l layout) internal(r *rules) {
 
 func (l layout) external(r *rules, class *frontendClass) {
 	if class == addressClass {
+		// The packet may have passed the firewall's own hook just before this frontend was added.
 		r.rule().follow(firewalls)
 	}
 	r.rule().notIn(class.localPolicy).mark(l.masqueradeMark).goTo(class.usual.chain)
@@ -141,9 +173,7 @@ func (l layout) external(r *rules, class *frontendClass) {
 func (l layout) fromPod(r *rules, op comparison) *rules {
 	switch pods := l.node.Pods; {
 	case pods.Interface != "":
-		name := make([]byte, unix.IFNAMSIZ)
-		copy(name, pods.Interface)
-		return r.arrivedOn(op, name)
+		return r.arrivedOn(op, linkName(pods.Interface))
 	case pods.InterfacePrefix != "":
 		return r.arrivedOn(op, []byte(pods.InterfacePrefix))
 	default:
@@ -151,9 +181,13 @@ func (l layout) fromPod(r *rules, op comparison) *rules {
 	}
 }
 
-// unclaimed rejects unknown ports of ClusterIPs, and drops traffic to unallocated ones.
-// It spares addresses that the node holds, since a DNS cache or IPVS may serve those.
+// unclaimed refuses what was meant for a Service and found no endpoint. It also rejects
+// unknown ports of ClusterIPs, and drops traffic to unallocated ones. For those two it
+// spares addresses that the node holds, since a DNS cache or IPVS may serve them.
 func (l layout) unclaimed(r *rules) {
+	r.rule().in(internalFrontends).goTo(addressClass.refuse)
+	r.rule().in(externalFrontends).goTo(addressClass.refuse)
+	l.toNodePort(r.rule()).goTo(nodePortClass.refuse)
 	r.rule().in(clusterIPs).local(destAddr, isNot).reject()
 	for _, prefix := range l.node.ServiceCIDRs {
 		r.rule().address(destAddr, is, prefix).local(destAddr, isNot).drop()

@@ -98,7 +98,7 @@ func TestTableReadsAsIntended(t *testing.T) {
 		chains = slices.DeleteFunc(chains, regexp.MustCompile(`^\tchain pick-(nodeport-)?[1-9]`).MatchString)
 		slices.Sort(chains)
 		// Versions of nft differ in these spellings.
-		got := strings.NewReplacer("priority dstnat + 10", "priority -90", "priority dstnat", "priority -100", "dnat ip to", "dnat to").
+		got := strings.NewReplacer("dstnat - 10", "-110", "dstnat - 5", "-105", "srcnat - 5", "95", "dnat ip to", "dnat to").
 			Replace(strings.Join(chains, ""))
 		path := filepath.Join("testdata", "chains.nft")
 		if *update {

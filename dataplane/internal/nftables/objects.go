@@ -67,6 +67,9 @@ func (l layout) serviceObjects(service *state.Service) objects {
 			objs.add(element{frontend.Socket, frontends}, name)
 			if frontend.Kind == state.LoadBalancerIP && service.Restricted {
 				objs.add(element{frontend.Socket, firewalls}, objs.addChain(firewallChain(l.node, service)))
+				for _, hook := range firewallHooks {
+					objs.addChain(hook)
+				}
 			}
 			// The policy is written even without endpoints, so that it applies to the first one.
 			externalLocal := frontend.Kind != state.ClusterIP && service.ExternalLocal

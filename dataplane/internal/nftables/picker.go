@@ -30,16 +30,15 @@ var smallDraws = [...]uint32{16, 16, 16, 16, 16, 16, 16, 16, 8, 8, 8, 8, 4, 4, 4
 // largeDraws is how often a large chain draws. Each draw hits more than half the time.
 const largeDraws = 10
 
-// chains returns the picker's chains, which never let a packet out untranslated.
+// chains returns the picker's chains. A packet that finds no endpoint leaves them as it came.
 // A detour is a jump, not a goto, so a packet that meets one just as a commit adds
 // or removes it comes back and is served.
-func (p picker) chains(noEndpoints set) []chain {
+func (p picker) chains(masqueradeMark uint32) []chain {
 	serve := func(r *rules, shard uint8) {
 		for _, slots := range smallDraws {
 			r.rule().draw(p.firstShard+set(shard), slots)
 		}
-		r.rule().in(noEndpoints).reject()
-		r.rule().drop()
+		r.rule().unmark(masqueradeMark)
 	}
 	all := []chain{{name: p.chain, render: func(r *rules) {
 		r.rule().follow(p.detours)

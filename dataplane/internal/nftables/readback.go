@@ -164,7 +164,7 @@ func (l *lister) readChain(c chain) error {
 	err := l.conn.Get(unix.NFT_MSG_GETCHAIN, request(unix.NFTA_CHAIN_NAME, c.name), func(a nfnetlink.Attrs) {
 		at := a.Get(unix.NFTA_CHAIN_HOOK)
 		found := hook{at.Get(unix.NFTA_HOOK_HOOKNUM).Uint32(), int32(at.Get(unix.NFTA_HOOK_PRIORITY).Uint32())}
-		if found != c.hook || at != nil && (c.hook == hook{} || a.Get(unix.NFTA_CHAIN_TYPE).Text() != baseChainType) {
+		if found != c.hook || at != nil && (c.hook == hook{} || a.Get(unix.NFTA_CHAIN_TYPE).Text() != c.hook.chainType()) {
 			l.incompatible = object{chain: c.name}.String()
 		}
 		accepts = at == nil || a.Get(unix.NFTA_CHAIN_POLICY).Uint32() == policyAccept

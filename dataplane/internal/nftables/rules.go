@@ -37,6 +37,7 @@ const (
 	verdictDrop   = 0
 	policyAccept  = 1
 	statusDestNAT = 1 << 5 // of a conntrack entry
+	stateNew      = 1 << 3
 )
 
 // rule starts the next rule.
@@ -152,9 +153,10 @@ func (r *rules) mark(bit uint32) *rules { return r.changeMark(^bit, bit) }
 func (r *rules) unmark(bit uint32) *rules { return r.changeMark(^bit, 0) }
 
 // translated: ct status dnat
-func (r *rules) translated() *rules {
-	return r.expression("ct").arg(unix.NFTA_CT_KEY, unix.NFT_CT_STATUS).arg(unix.NFTA_CT_DREG, unix.NFT_REG_1).end().hasBit(statusDestNAT)
-}
+func (r *rules) translated() *rules { return r.conntrack(unix.NFT_CT_STATUS).hasBit(statusDestNAT) }
+
+// isNew: ct state new
+func (r *rules) isNew() *rules { return r.conntrack(unix.NFT_CT_STATE).hasBit(stateNew) }
 
 // masquerade: masquerade fully-random
 func (r *rules) masquerade() {

@@ -13,8 +13,6 @@ import (
 )
 
 const (
-	baseChainType = "nat"
-
 	// transactionSize is where a write is split. It bounds our memory and how long
 	// others wait for the kernel's lock, and fits the default socket buffer.
 	transactionSize = 200 << 10
@@ -139,7 +137,7 @@ func (w *writer) putChain(c chain) {
 		w.Uint32(unix.NFTA_HOOK_HOOKNUM, c.hook.number)
 		w.Uint32(unix.NFTA_HOOK_PRIORITY, uint32(c.hook.priority))
 		w.End(at)
-		w.String(unix.NFTA_CHAIN_TYPE, baseChainType)
+		w.String(unix.NFTA_CHAIN_TYPE, c.hook.chainType())
 		w.Uint32(unix.NFTA_CHAIN_POLICY, policyAccept)
 	}
 }

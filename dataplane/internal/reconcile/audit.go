@@ -22,6 +22,14 @@ type auditSchedule struct {
 	spent time.Duration // on the audit under way
 }
 
+// backgroundAudit is an audit that another goroutine is reading.
+type backgroundAudit struct {
+	backend.Audit
+	done chan struct{}
+	took time.Duration // these two are set before done is closed
+	err  error
+}
+
 // audit looks for a flush, and for other drift if that is due. It runs on each tick while inSync.
 func (r *Reconciler) audit(ctx context.Context) {
 	flushed, repairs := r.flushed(ctx), r.metrics.auditRepairs
@@ -30,7 +38,7 @@ func (r *Reconciler) audit(ctx context.Context) {
 		repairs = r.metrics.flushRepairs
 		r.escalate(resyncing)
 		r.queue.MarkDrifted()
-	} else if !time.Now().After(r.audits.next) || r.auditPart(ctx) != backend.NeedsResync {
+	} else if !r.readBackDue(ctx) {
 		return
 	}
 	differences, err := r.readBack(ctx)
@@ -50,19 +58,49 @@ func (r *Reconciler) flushed(ctx context.Context) bool {
 	return err == nil && !intact
 }
 
-// auditPart does the next part of an audit, if the back end can audit in parts.
-func (r *Reconciler) auditPart(ctx context.Context) backend.AuditResult {
-	auditor, ok := r.Backend.(backend.PartialAuditor)
-	if !ok {
-		return backend.NeedsResync
+// readBackDue reports whether it is time to read the kernel back. A back end that can
+// audit in the background does that first, and is read back only if something differs.
+func (r *Reconciler) readBackDue(ctx context.Context) bool {
+	auditor, inBackground := r.Backend.(backend.BackgroundAuditor)
+	if r.reading == nil {
+		due := time.Now().After(r.audits.next)
+		if due && inBackground {
+			r.reading = readInBackground(ctx, auditor.BeginAudit())
+		}
+		return due && !inBackground
 	}
-	began := time.Now()
-	result := auditor.AuditPart(ctx)
-	r.audits.spent += time.Since(began)
-	if result == backend.Clean {
-		r.finishAudit(r.audits.next)
+	audit := r.reading
+	select {
+	case <-audit.done:
+	default:
+		return false
 	}
-	return result
+	r.reading = nil
+	r.audits.spent += audit.took
+	if audit.err != nil {
+		r.Log.Warn("Cannot audit the kernel", zap.Error(audit.err))
+	} else if !audit.Clean() {
+		return true
+	}
+	r.finishAudit(time.Now().Add(-audit.took))
+	return false
+}
+
+func readInBackground(ctx context.Context, audit backend.Audit) *backgroundAudit {
+	a := &backgroundAudit{Audit: audit, done: make(chan struct{})}
+	go func() {
+		defer close(a.done)
+		began := time.Now()
+		a.err = a.Read(ctx)
+		a.took = time.Since(began)
+	}()
+	return a
+}
+
+func (r *Reconciler) awaitBackgroundAudit() {
+	if r.reading != nil {
+		<-r.reading.done
+	}
 }
 
 // readBack has the back end believe the kernel, so that the next write repairs any differences.

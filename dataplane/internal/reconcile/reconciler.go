@@ -116,6 +116,7 @@ type Reconciler struct {
 	lastErr   error // of the last sync
 	lastWrite time.Time
 	audits    auditSchedule
+	reading   *backgroundAudit
 	node      nodeInfo
 	staged    map[state.Name]*state.Service // what the back end has been told
 	// replaced has the last written form of each Service that has been staged since.
@@ -141,6 +142,7 @@ func New(desiredState *desired.State, options Options) *Reconciler {
 func (r *Reconciler) Run(ctx context.Context) error {
 	ticker := time.NewTicker(tick)
 	defer ticker.Stop()
+	defer r.awaitBackgroundAudit()
 	r.awaitView(ctx, ticker.C)
 	r.escalate(resyncing)
 	for retry := minRetry; ctx.Err() == nil; {

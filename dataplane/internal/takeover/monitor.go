@@ -44,7 +44,7 @@ type Family struct {
 }
 
 // Monitor follows kube-proxy for as long as the agent runs. One that comes back
-// puts its rules ahead of ours, where they would become outdated when it stopped again.
+// may put its rules ahead of ours, where they would become outdated when it stopped again.
 //
 // Only the goroutine in Run decides whether kube-proxy runs. All others read the
 // Status that it publishes.

@@ -64,7 +64,7 @@ func removeChains(ctx context.Context, family state.Family, variant xtables.Vari
 	}
 	// The CNI's port mappings can be set to use its mark, which we honour as it did.
 	removed, err := program.Remove(ctx, kubeProxyOwns, xtables.Chain{Table: xtables.NAT, Name: markMasquerade})
-	return len(removed) > 0, err
+	return removed > 0, err
 }
 
 // removeCounters deletes kube-proxy's nfacct counters. The kernel keeps one that

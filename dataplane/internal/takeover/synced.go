@@ -179,11 +179,11 @@ func servicesLinkedAndFilled(ctx context.Context, family state.Family, variant x
 		return false, err
 	}
 	for _, hook := range []string{"PREROUTING", "OUTPUT"} {
-		rules, err := program.List(xtables.Chain{Table: xtables.NAT, Name: hook})
-		if !slices.ContainsFunc(rules, func(rule string) bool { return strings.HasSuffix(rule, " -j "+natServices.Name) }) {
+		targets, err := program.Targets(ctx, xtables.Chain{Table: xtables.NAT, Name: hook})
+		if !slices.Contains(targets, natServices.Name) {
 			return false, err
 		}
 	}
-	rules, err := program.List(natServices)
+	rules, err := program.Targets(ctx, natServices)
 	return len(rules) > 0, err
 }

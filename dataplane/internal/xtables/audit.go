@@ -7,64 +7,39 @@ import (
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
 )
 
-// partRules is about how many rules AuditPart reads at a time: less work than one write.
-const partRules = 2500
-
-// AuditPart implements backend.PartialAuditor. iptables-nft takes seconds to list a large
-// table, and starts again whenever anyone commits, but lists single chains
-// quickly. iptables-legacy always copies the whole table, as it does for a write.
-func (r *Ruleset) AuditPart(ctx context.Context) backend.AuditResult {
-	if r.program.variant == Legacy || r.sizes[NAT].Rules+r.sizes[Filter].Rules <= partRules {
-		return backend.NeedsResync
-	}
-	if len(r.unaudited) == 0 {
-		if !r.hooksMatch(ctx) || !r.chainCountMatches() {
-			return backend.NeedsResync
-		}
-		for chain := range r.chains.All() {
-			r.unaudited = append(r.unaudited, chain)
-		}
-		return backend.Unfinished
-	}
-	part := r.nextPart()
-	found, err := r.program.listChains(ctx, part, r.owns)
-	if err != nil || slices.ContainsFunc(part, func(c Chain) bool { return found.chains[c] != r.chains.Want(c).Value }) {
-		r.unaudited = nil
-		return backend.NeedsResync
-	}
-	if len(r.unaudited) > 0 {
-		return backend.Unfinished
-	}
-	r.unaudited = nil
-	return backend.Clean
+// audit is a backend.Audit.
+type audit struct {
+	rules *Ruleset
+	found listing
 }
 
-// nextPart takes the next chains to read, and skips those deleted since the pass began.
-func (r *Ruleset) nextPart() (part []Chain) {
-	for rules := 0; rules < partRules && len(r.unaudited) > 0; {
-		chain := r.unaudited[0]
-		r.unaudited = r.unaudited[1:]
-		if want := r.chains.Want(chain); want.Exists {
-			part = append(part, chain)
-			rules += want.Value.Len() + 1
-		}
-	}
-	return part
+// BeginAudit implements backend.BackgroundAuditor.
+func (r *Ruleset) BeginAudit() backend.Audit {
+	r.written = map[Chain]bool{}
+	return &audit{rules: r}
 }
 
-func (r *Ruleset) hooksMatch(ctx context.Context) bool {
-	var builtins []Chain
-	for hook := range r.hooks.All() {
-		if !slices.Contains(builtins, hook.From) {
-			builtins = append(builtins, hook.From)
-		}
-	}
-	found, err := r.program.listChains(ctx, builtins, r.owns)
-	return err == nil && len(r.hooks.Compare(found.hooks, backend.Compare)) == 0
+func (a *audit) Read(ctx context.Context) (err error) {
+	a.found, err = a.rules.program.list(ctx, a.rules.owns)
+	return err
 }
 
-// chainCountMatches detects orphan chains, which listing our chains by name would miss.
-func (r *Ruleset) chainCountMatches() bool {
-	count, err := countNFTChains(r.program.family, func(c Chain) bool { return slices.Contains(Tables[:], c.Table) && r.owns(c) })
-	return err == nil && count == r.chains.Len()
+func (a *audit) Clean() bool {
+	r, written := a.rules, a.rules.written
+	r.written = nil
+	return !slices.ContainsFunc(r.chains.Compare(a.found.chains, backend.Compare), func(e chainEdit) bool { return !written[e.Key] }) &&
+		!slices.ContainsFunc(r.hooks.Compare(a.found.hooks, backend.Compare), func(e hookEdit) bool { return !written[e.Key.From] })
+}
+
+// noteWrite keeps an audit that is under way from taking our own write for drift.
+func (r *Ruleset) noteWrite(chains []chainEdit, hooks []hookEdit) {
+	if r.written == nil {
+		return
+	}
+	for _, edit := range chains {
+		r.written[edit.Key] = true
+	}
+	for _, edit := range hooks {
+		r.written[edit.Key.From] = true
+	}
 }

@@ -20,7 +20,7 @@ func fromTable(table Table, hooks []hookEdit) []hookEdit {
 func additions(edits []chainEdit) (additive []chainEdit) {
 	for _, edit := range edits {
 		if edit.Drift() == backend.Missing || without(edit.Want.Value, edit.Held.Value) != "" {
-			edit.Want.Value += without(edit.Held.Value, edit.Want.Value)
+			edit.Want.Value += without(edit.Held.Value, edit.Want.Value+unreadable)
 			additive = append(additive, edit)
 		}
 	}

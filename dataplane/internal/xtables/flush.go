@@ -1,88 +1,71 @@
 package xtables
 
 import (
-	"fmt"
+	"context"
+	"maps"
 	"slices"
-	"strings"
-
-	"golang.org/x/sys/unix"
-
-	"github.com/switchyard-proxy/switchyard/dataplane/internal/nfnetlink"
 )
 
-// flushDetector notices a flush by the loss of a table's first hook. Listing the hook
-// costs a process, and with the legacy variant a copy of the whole table. So it lists
-// only after the nf_tables generation has changed, or a legacy table has shrunk.
+// flushDetector notices a flush by the loss of a hook, and keeps track of the hooks' places.
+// With the legacy variant, looking costs a copy of the whole table. So it looks only after
+// the nf_tables generation, or the number of others' entries in a legacy table, has changed.
 type flushDetector struct {
 	program *Program
 	hooks   []Hook
-
-	nft        *nfnetlink.Conn
-	generation uint32        // the nf_tables generation when the hooks were last seen
-	foreign    map[Table]int // how many entries of each legacy table were not ours
+	places  map[Hook]place
+	// seen has each table's version when its hooks were last found.
+	seen map[Table]int
 }
 
-func (w *flushDetector) intact(ours map[Table]Size) (bool, error) {
-	if w.program.variant == NFT {
-		generation, err := w.nftGeneration()
-		if err != nil || generation == w.generation {
-			return err == nil, err
+// intact reports whether the hooks in these tables are there.
+func (w *flushDetector) intact(ctx context.Context, tables []Table, ours map[Table]Size) (bool, error) {
+	for _, table := range tables {
+		hooks := slices.DeleteFunc(slices.Clone(w.hooks), func(h Hook) bool { return h.From.Table != table })
+		if len(hooks) == 0 {
+			continue
 		}
-		for _, table := range Tables {
-			if hooked, err := w.hooked(table); !hooked {
-				return false, err
-			}
-		}
-		w.generation = generation
-		return true, nil
-	}
-	for _, table := range Tables {
-		entries, _, err := legacySize(w.program.family, table)
+		version, err := w.version(table, ours[table])
 		if err != nil {
 			return false, err
 		}
-		// A chain takes two entries besides its rules.
-		foreign := entries - ours[table].Rules - 2*ours[table].Chains
-		if before, known := w.foreign[table]; !known || foreign < before {
-			if hooked, err := w.hooked(table); !hooked {
-				return false, err
-			}
+		if before, known := w.seen[table]; known && version == before {
+			continue
 		}
-		w.foreign[table] = foreign
+		if hooked, err := w.hooked(ctx, hooks); !hooked {
+			return false, err
+		}
+		w.seen[table] = version
 	}
 	return true, nil
 }
 
-func (w *flushDetector) hooked(table Table) (bool, error) {
-	i := slices.IndexFunc(w.hooks, func(h Hook) bool { return h.From.Table == table })
-	if i < 0 {
-		return true, nil
+func (w *flushDetector) version(table Table, ours Size) (version int, err error) {
+	if w.program.variant == Legacy {
+		entries, _, err := legacySize(w.program.family, table)
+		return entries - ours.Rules - 2*ours.Chains, err // a chain takes two entries besides its rules
 	}
-	hook := w.hooks[i]
-	// iptables -C would fail, rather than say no, if the target chain is gone.
-	rules, err := w.program.commands.List(string(table), hook.From.Name)
-	if err != nil {
-		return false, fmt.Errorf("listing %s: %w", hook.From, err)
-	}
-	return slices.ContainsFunc(rules, func(rule string) bool { return strings.HasSuffix(rule, hook.Rule) }), nil
+	err = withNFT(w.program.family, func(c nftConn) error {
+		generation, err := c.generation()
+		version = int(generation)
+		return err
+	})
+	return version, err
 }
 
-// nftGeneration returns the number that every nf_tables commit raises.
-func (w *flushDetector) nftGeneration() (generation uint32, err error) {
-	if w.nft == nil {
-		if w.nft, err = nfnetlink.Open(unix.NFNL_SUBSYS_NFTABLES, unix.NFPROTO_UNSPEC); err != nil {
-			return 0, err
+// hooked reports whether the first of a table's hooks is there. The loss of another is left to an audit.
+func (w *flushDetector) hooked(ctx context.Context, hooks []Hook) (bool, error) {
+	from := map[Chain]Hook{}
+	for _, hook := range hooks {
+		from[hook.From] = hook
+	}
+	rules, err := w.program.rulesOf(ctx, slices.Collect(maps.Keys(from)))
+	if err != nil {
+		return false, err
+	}
+	for chain, hook := range from {
+		if i := slices.Index(rules[chain], hook.Rule); i >= 0 {
+			w.places[hook] = place{rules[chain][:i], rules[chain][i+1:]}
 		}
 	}
-	if err := w.nft.Get(unix.NFT_MSG_GETGEN, nil, func(a nfnetlink.Attrs) { generation = a.Get(unix.NFTA_GEN_ID).Uint32() }); err != nil {
-		return 0, fmt.Errorf("reading the nf_tables generation: %w", err)
-	}
-	return generation, nil
-}
-
-func (w *flushDetector) close() error {
-	if w.nft == nil {
-		return nil
-	}
-	return w.nft.Close()
+	return slices.Contains(rules[hooks[0].From], hooks[0].Rule), nil
 }

@@ -42,24 +42,30 @@ func legacySize(family state.Family, table Table) (entries, size int, _ error) {
 	return int(binary.NativeEndian.Uint32(info[counts:])), int(binary.NativeEndian.Uint32(info[counts+4:])), nil
 }
 
-func hasLegacyChain(family state.Family, chain Chain) (bool, error) {
-	if tables, err := legacyTables(family); !slices.Contains(tables, string(chain.Table)) {
-		return false, err
+// legacyEntries returns a table as the kernel holds it, or nothing if it does not exist.
+func legacyEntries(family state.Family, table Table) ([]byte, error) {
+	if tables, err := legacyTables(family); !slices.Contains(tables, string(table)) {
+		return nil, err
 	}
-	_, size, err := legacySize(family, chain.Table)
+	_, size, err := legacySize(family, table)
 	if err != nil {
-		return false, err
+		return nil, err
 	}
 	const headerSize = nameSize + 8 // struct ipt_get_entries
-	entries := make([]byte, headerSize+size)
-	binary.NativeEndian.PutUint32(entries[nameSize:], uint32(size))
-	if err := readLegacy(family, chain.Table, getEntries, entries); err != nil {
-		return false, err
+	reply := make([]byte, headerSize+size)
+	binary.NativeEndian.PutUint32(reply[nameSize:], uint32(size))
+	if err := readLegacy(family, table, getEntries, reply); err != nil {
+		return nil, err
 	}
+	return reply[headerSize:], nil
+}
+
+func hasLegacyChain(family state.Family, chain Chain) (bool, error) {
+	entries, err := legacyEntries(family, chain.Table)
 	// A chain begins with an entry whose target is ERROR, and whose data is the chain's name.
 	var target [30]byte
 	copy(target[:], "ERROR")
-	return bytes.Contains(entries, append(target[:], chain.Name+"\x00"...)), nil
+	return bytes.Contains(entries, append(target[:], chain.Name+"\x00"...)), err
 }
 
 func readLegacy(family state.Family, table Table, option uintptr, argument []byte) error {

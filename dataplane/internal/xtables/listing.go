@@ -2,7 +2,6 @@ package xtables
 
 import (
 	"bytes"
-	"context"
 	"strings"
 )
 
@@ -12,32 +11,10 @@ type listing struct {
 	hooks  map[Hook]int // how many copies
 }
 
-// list reads the chains that owns accepts, and the jumps to them from others.
-func (p *Program) list(ctx context.Context, owns func(Chain) bool) (listing, error) {
-	saved, err := p.save(ctx)
-	return parse(saved, owns), err
-}
-
-// listChains is list for some chains only. It fails if one of them is missing.
-func (p *Program) listChains(ctx context.Context, chains []Chain, owns func(Chain) bool) (listing, error) {
-	var saved []byte
-	for _, table := range Tables {
-		var steps []step
-		for _, chain := range chains {
-			if chain.Table == table {
-				steps = append(steps, step{command: "-S " + chain.Name})
-			}
-		}
-		if len(steps) == 0 {
-			continue
-		}
-		printed, err := p.restore(ctx, script(table, steps))
-		if err != nil {
-			return listing{}, err
-		}
-		saved = append(append(saved, "*"+table+"\n"...), printed...)
+func (l listing) addIfHook(from Chain, rule string, owns func(Chain) bool) {
+	if to := jumpTarget(rule); to != "" && owns(Chain{from.Table, to}) {
+		l.hooks[Hook{from, rule}]++
 	}
-	return parse(saved, owns), nil
 }
 
 // parse reads what iptables-save prints, or iptables -S after a line that names the table.
@@ -72,8 +49,8 @@ func parse(saved []byte, owns func(Chain) bool) listing {
 			}
 			if owns(current) {
 				rules = append(append(rules, rule...), '\n')
-			} else if to := jumpTarget(string(rule)); to != "" && owns(Chain{table, to}) {
-				found.hooks[Hook{current, string(rule)}]++
+			} else {
+				found.addIfHook(current, string(rule), owns)
 			}
 		}
 	}

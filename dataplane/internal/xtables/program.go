@@ -10,7 +10,6 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
-	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -71,10 +70,12 @@ func (p *Program) Variant() Variant { return p.variant }
 // process may use them.
 func (p *Program) Check() error {
 	for _, table := range Tables {
-		if _, err := p.commands.List(string(table), "OUTPUT"); err != nil {
-			if strings.Contains(err.Error(), "xtables lock") {
-				return fmt.Errorf("%s: %w", p.name, ErrBusy)
-			}
+		_, err := p.commands.List(string(table), "OUTPUT")
+		switch {
+		case err == nil || madeByNFT(err):
+		case strings.Contains(err.Error(), "xtables lock"):
+			return fmt.Errorf("%s: %w", p.name, ErrBusy)
+		default:
 			return fmt.Errorf("%s cannot use the %s table (the agent needs CAP_NET_ADMIN, and the kernel %s NAT): %w",
 				p.name, table, p.family, err)
 		}
@@ -82,47 +83,24 @@ func (p *Program) Check() error {
 	return nil
 }
 
-// List returns the rules of one chain, as iptables -S prints them.
-func (p *Program) List(chain Chain) ([]string, error) {
-	lines, err := p.commands.List(string(chain.Table), chain.Name)
-	return slices.DeleteFunc(lines, func(line string) bool { return !strings.HasPrefix(line, "-A ") }), err
+// madeByNFT reports whether a listing failed on a rule that only nft can express.
+func madeByNFT(err error) bool {
+	return strings.Contains(err.Error(), "is incompatible") || strings.Contains(err.Error(), "Parsing nftables rule failed")
 }
 
-// Packets returns the count of the first rule in a chain that has a match, or 0
-// if there is none. It may be called from any goroutine.
-func (p *Program) Packets(chain Chain, match string) (packets uint64, _ error) {
-	rules, err := p.commands.ListWithCounters(string(chain.Table), chain.Name)
-	for _, rule := range rules {
-		if _, counters, found := strings.Cut(rule, " -c "); found && strings.Contains(rule, match) {
-			_, _ = fmt.Sscan(counters, &packets)
-			break
-		}
+// Targets returns what each rule of a chain jumps to, or "" for one that does not.
+func (p *Program) Targets(ctx context.Context, chain Chain) (targets []string, _ error) {
+	rules, err := p.rulesOf(ctx, []Chain{chain})
+	for _, rule := range rules[chain] {
+		targets = append(targets, jumpTarget(rule))
 	}
-	return packets, err
+	return targets, err
 }
 
 // restore runs a script of iptables-restore, leaving other chains alone, and
 // returns what it printed.
 func (p *Program) restore(ctx context.Context, script []byte) ([]byte, error) {
 	return run(ctx, script, p.name+"-restore", "--noflush", fmt.Sprintf("--wait=%d", lockWaitSeconds))
-}
-
-// save lists the tables. With the legacy variant it names none, since that would create
-// the table. iptables-nft-save reads every table whichever is named, which is slow and
-// can fail on other programs' tables, so that variant uses iptables -S.
-func (p *Program) save(ctx context.Context) ([]byte, error) {
-	if p.variant == Legacy {
-		return run(ctx, nil, p.name+"-save")
-	}
-	var all []byte
-	for _, table := range [...]Table{NAT, Filter, Mangle} {
-		listing, err := run(ctx, nil, p.name, "-t", string(table), "-S")
-		if err != nil && table != Mangle {
-			return nil, err
-		}
-		all = append(append(all, "*"+table+"\n"...), listing...)
-	}
-	return all, nil
 }
 
 func run(ctx context.Context, input []byte, name string, args ...string) ([]byte, error) {

@@ -29,11 +29,11 @@ func (p *Program) Chains(ctx context.Context, owns func(Chain) bool) (map[Chain]
 
 // Remove deletes the chains that owns accepts, and all jumps to them. A chain
 // among shared stays if a chain that is not being removed jumps to it. Remove
-// returns the chains that it has deleted.
-func (p *Program) Remove(ctx context.Context, owns func(Chain) bool, shared ...Chain) (map[Chain]Rules, error) {
-	found, err := p.list(ctx, owns)
+// returns how many chains it has deleted.
+func (p *Program) Remove(ctx context.Context, owns func(Chain) bool, shared ...Chain) (removed int, _ error) {
+	found, err := p.survey(ctx, owns)
 	if err != nil {
-		return nil, err
+		return 0, err
 	}
 	for hook := range found.hooks {
 		if target := (Chain{hook.From.Table, jumpTarget(hook.Rule)}); slices.Contains(shared, target) {
@@ -45,7 +45,7 @@ func (p *Program) Remove(ctx context.Context, owns func(Chain) bool, shared ...C
 	chains, hooks := none.chains.Compare(found.chains, backend.Compare), none.hooks.Compare(found.hooks, backend.Compare)
 	// The nat table goes last, because reject rules without it would turn working Services away.
 	for _, table := range [...]Table{Mangle, Filter, NAT} {
-		err = errors.Join(err, p.write(ctx, table, plan(inTable(table, chains), fromTable(table, hooks))))
+		err = errors.Join(err, p.edit(ctx, table, inTable(table, chains), fromTable(table, hooks), nil))
 	}
-	return found.chains, err
+	return len(found.chains), err
 }

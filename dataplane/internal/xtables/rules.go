@@ -18,8 +18,10 @@ const (
 	Mangle Table = "mangle"
 )
 
-// Tables are those in which Switchyard has rules.
+// Tables are those in which both modes have rules. IPVS mode has some in mangle too.
 var Tables = [...]Table{NAT, Filter}
+
+var allTables = [...]Table{Mangle, NAT, Filter}
 
 type Chain struct {
 	Table Table
@@ -27,17 +29,6 @@ type Chain struct {
 }
 
 func (c Chain) String() string { return fmt.Sprintf("%s chain %s", c.Table, c.Name) }
-
-// Hook is a jump into one of our chains from a chain that is not ours.
-type Hook struct {
-	From Chain
-	Rule string
-}
-
-// NewHook returns the jump from a built-in chain to the chain named to.
-func NewHook(table Table, builtin, to string) Hook {
-	return Hook{Chain{table, builtin}, "-m comment --comment switchyard -j " + to}
-}
 
 // Rules is the content of a chain: one rule on each line, without "-A CHAIN".
 //
@@ -103,6 +94,13 @@ func FromPod(pods backend.PodDetector, negated bool) (beforeDestination, afterDe
 func Reject(family state.Family) string {
 	return "REJECT --reject-with " + [...]string{state.IPv4: "icmp", state.IPv6: "icmp6"}[family] + "-port-unreachable"
 }
+
+// blackholes are reserved addresses that no host has (RFC 7600 and RFC 6666).
+var blackholes = [...]netip.Addr{state.IPv4: netip.MustParseAddr("192.0.0.8"), state.IPv6: netip.MustParseAddr("100::")}
+
+// Blackhole returns where the nat table, which cannot drop, sends a packet that the source
+// ranges forbid. No later rule can then translate it, and no ACCEPT can deliver it.
+func Blackhole(family state.Family) netip.Addr { return blackholes[family] }
 
 // Mark is the bit of the packet mark that asks for SNAT.
 type Mark uint32

@@ -20,12 +20,13 @@ type Ruleset struct {
 	hooks   backend.Ledger[Hook, int]
 	sizes   map[Table]Size // of what should exist
 	flushes flushDetector
-	// unaudited has the chains that AuditPart has yet to read in this pass.
-	unaudited []Chain
+	// written has the chains written since an audit began, and is nil between audits.
+	written map[Chain]bool
 	// needsReadBack is set by a failed write, because drift may have been the cause.
 	needsReadBack bool
 	// partialWrite is set if a failed write may have changed the kernel.
 	partialWrite bool
+	committed    bool // a Commit has succeeded
 	failures     prometheus.Counter
 }
 
@@ -53,7 +54,7 @@ func NewRuleset(program *Program, prefix string, hooks []Hook, metrics prometheu
 		program:  program,
 		owns:     HasPrefix(prefix),
 		sizes:    map[Table]Size{},
-		flushes:  flushDetector{program: program, hooks: hooks, foreign: map[Table]int{}},
+		flushes:  flushDetector{program: program, hooks: hooks, places: map[Hook]place{}, seen: map[Table]int{}},
 		failures: metric.With(metrics).Counter("kubeproxy_sync_proxy_rules_iptables_restore_failures_total", "Runs of iptables-restore that failed."),
 	}
 	for _, hook := range hooks {
@@ -110,18 +111,20 @@ func (r *Ruleset) Commit(ctx context.Context) error {
 	if err := r.write(ctx, Filter, additions(inTable(Filter, r.chains.Pending()))); err != nil {
 		return err
 	}
-	for _, table := range Tables {
+	for _, table := range allTables {
 		if err := r.write(ctx, table, inTable(table, r.chains.Pending())); err != nil {
 			return err
 		}
 	}
+	r.committed = true
 	return nil
 }
 
 // write sends the given chains and the table's pending hooks.
 func (r *Ruleset) write(ctx context.Context, table Table, chains []chainEdit) error {
 	hooks := fromTable(table, r.hooks.Pending())
-	if err := r.program.write(ctx, table, plan(chains, hooks)); err != nil {
+	r.noteWrite(chains, hooks)
+	if err := r.program.edit(ctx, table, chains, hooks, r.flushes.places); err != nil {
 		r.needsReadBack, r.partialWrite = true, errors.As(err, &partialError{})
 		r.failures.Inc()
 		return err
@@ -164,7 +167,7 @@ func (r *Ruleset) SkipReadBack() { r.needsReadBack = false }
 
 // ReadBack compares the kernel with what should exist.
 func (r *Ruleset) ReadBack(ctx context.Context, intent backend.Intent) ([]Drifted, error) {
-	found, err := r.program.list(ctx, func(c Chain) bool { return c.Table != Mangle && r.owns(c) })
+	found, err := r.program.list(ctx, r.owns)
 	if err != nil {
 		return nil, err
 	}
@@ -186,7 +189,11 @@ func driftedChains(edits []chainEdit) []Drifted {
 	return drifted
 }
 
-// Intact reports false if a table has been flushed.
-func (r *Ruleset) Intact() (bool, error) { return r.flushes.intact(r.sizes) }
-
-func (r *Ruleset) Close() error { return r.flushes.close() }
+// Intact reports false if a table has been flushed. It asks for mangle only once this
+// run has hooked it, because an earlier release had no rules there.
+func (r *Ruleset) Intact(ctx context.Context) (bool, error) {
+	if r.committed {
+		return r.flushes.intact(ctx, allTables[:], r.sizes)
+	}
+	return r.flushes.intact(ctx, Tables[:], r.sizes)
+}

@@ -24,10 +24,10 @@ type step struct {
 
 // plan orders one table's edits so that, wherever the list is cut into
 // transactions, no packet meets a chain that is half built.
-func plan(chains []chainEdit, hooks []hookEdit) []step {
+func plan(chains []chainEdit, link []step) []step {
 	// iptables-legacy keeps chains sorted, and is quickest when given them so.
 	slices.SortFunc(chains, func(a, b chainEdit) int { return cmp.Compare(a.Key.Name, b.Key.Name) })
-	var create, fill, rewrite, link, empty, remove []step
+	var create, fill, rewrite, empty, remove []step
 	for _, edit := range chains {
 		name := edit.Key.Name
 		switch edit.Drift() {
@@ -41,16 +41,16 @@ func plan(chains []chainEdit, hooks []hookEdit) []step {
 			remove = append(remove, step{command: "-X " + name})
 		}
 	}
-	for _, edit := range hooks {
-		rule := edit.Key.From.Name + " " + edit.Key.Rule
-		for range edit.Want.Value - edit.Held.Value {
-			link = append(link, step{command: "-I " + rule})
-		}
-		for range edit.Held.Value - edit.Want.Value {
-			link = append(link, step{command: "-D " + rule})
-		}
-	}
 	return slices.Concat(create, fill, rewrite, link, empty, remove)
+}
+
+// edit writes one table's chains and hooks.
+func (p *Program) edit(ctx context.Context, table Table, chains []chainEdit, hooks []hookEdit, places map[Hook]place) error {
+	link, err := p.link(ctx, hooks, places)
+	if err != nil {
+		return err
+	}
+	return p.write(ctx, table, plan(chains, link))
 }
 
 // script renders steps as one transaction of iptables-restore.

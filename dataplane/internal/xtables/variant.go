@@ -24,7 +24,7 @@ var plainNames = [...]string{state.IPv4: "iptables", state.IPv6: "ip6tables"}
 // choose returns the name of the program to run, and its variant.
 func choose(ctx context.Context, family state.Family, want Variant) (string, Variant, error) {
 	if want == Auto {
-		want = kubeletVariant(ctx)
+		want = kubeletVariant()
 	}
 	plain := plainNames[family]
 	names := []string{plain}
@@ -49,19 +49,13 @@ func choose(ctx context.Context, family state.Family, want Variant) (string, Var
 
 // kubeletVariant looks for the chains that the kubelet makes to show which
 // variant the host uses. It returns Auto if there are none.
-func kubeletVariant(ctx context.Context) Variant {
+func kubeletVariant() Variant {
 	for _, variant := range []Variant{NFT, Legacy} {
 		for _, family := range state.Families {
-			if !mayHave(family, variant, func(c Chain) bool { return c.Table == Mangle }) {
-				continue
-			}
-			var args []string // naming a legacy table would create it
-			if variant == NFT {
-				args = []string{"-t", string(Mangle)}
-			}
-			listing, _ := run(ctx, nil, fmt.Sprintf("%s-%s-save", plainNames[family], variant), args...)
-			if bytes.Contains(listing, []byte("\n:KUBE-IPTABLES-HINT ")) || bytes.Contains(listing, []byte("\n:KUBE-KUBELET-CANARY ")) {
-				return variant
+			for _, name := range []string{"KUBE-IPTABLES-HINT", "KUBE-KUBELET-CANARY"} {
+				if found, _ := HasChain(family, variant, Chain{Mangle, name}); found {
+					return variant
+				}
 			}
 		}
 	}

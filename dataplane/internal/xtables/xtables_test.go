@@ -1,11 +1,13 @@
 package xtables
 
 import (
+	"encoding/binary"
 	"reflect"
 	"strings"
 	"testing"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
+	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
 func TestCommentsStayText(t *testing.T) {
@@ -59,7 +61,7 @@ func TestAChainIsWholeBeforeAnythingLeadsToIt(t *testing.T) {
 		{Key: Chain{NAT, "A-LIVE"}, Held: some("-j B-OLD\n"), Want: some("-j C-NEW\n")},
 		{Key: Chain{NAT, "B-OLD"}, Held: some("-j ACCEPT\n")},
 		{Key: Chain{NAT, "C-NEW"}, Want: some("-j ACCEPT\n")},
-	}, []hookEdit{{Key: Hook{Chain{NAT, "OUTPUT"}, "-j A-LIVE"}, Want: backend.Maybe[int]{Value: 1, Exists: true}}})
+	}, []step{{command: "-I OUTPUT -j A-LIVE"}})
 	want := "*nat\n:C-NEW - [0:0]\n:A-LIVE - [0:0]\n:B-OLD - [0:0]\n-A C-NEW -j ACCEPT\n-A A-LIVE -j C-NEW\n-I OUTPUT -j A-LIVE\n-X B-OLD\nCOMMIT\n"
 	if got := string(script(NAT, steps)); got != want {
 		t.Errorf("got\n%s\nwant\n%s", got, want)
@@ -82,6 +84,46 @@ func FuzzListing(f *testing.F) {
 			again := parse(script(chain.Table, []step{{declare: chain.Name, rules: rules}}), owns)
 			if got, exists := again.chains[chain]; !owns(chain) || !exists || got != rules {
 				t.Errorf("%q with %q reads back as %q", chain, rules, again.chains)
+			}
+		}
+	})
+}
+
+func TestAHookGoesWhereTheProxysJumpWas(t *testing.T) {
+	const policy, later, kube, theirOther = "-j POLICY", "-j LATER", "-j KUBE-FORWARD", "-j KUBE-SERVICES"
+	for name, c := range map[string]struct {
+		place place
+		rules []string
+		want  int
+	}{
+		"with nothing to go by, first":             {place{}, []string{policy, later}, 0},
+		"ahead of kube-proxy":                      {place{}, []string{kube, theirOther, later}, 0},
+		"behind what is ahead of kube-proxy":       {place{}, []string{policy, kube, theirOther, later}, 1},
+		"behind what is ahead of any of its jumps": {place{}, []string{theirOther, policy, kube, later}, 2},
+		"where another mode has its hook":          {place{}, []string{policy, hookRule("SWYV-FORWARD"), later}, 1},
+		"behind what was ahead":                    {place{ahead: []string{policy}}, []string{policy, later}, 1},
+		"ahead of what was behind":                 {place{behind: []string{later}}, []string{policy, later}, 1},
+		"first among new rules":                    {place{[]string{"-j GONE"}, []string{"-j GONE-TOO"}}, []string{policy, later}, 0},
+	} {
+		if got := c.place.position(c.rules); got != c.want {
+			t.Errorf("%s: %d of %v stay ahead, want %d", name, got, c.rules, c.want)
+		}
+	}
+}
+
+// Any bytes can be read as a legacy table, and a count comes only from an entry with the comment.
+func FuzzLegacyPackets(f *testing.F) {
+	entry := append(make([]byte, 112), "counted\x00"...)
+	binary.NativeEndian.PutUint16(entry[90:], uint16(len(entry)))
+	binary.NativeEndian.PutUint64(entry[96:], 7)
+	if got := legacyPackets(state.IPv4, entry, "counted"); got != 7 {
+		f.Errorf("the count is %d, want 7", got)
+	}
+	f.Add(entry)
+	f.Fuzz(func(t *testing.T, entries []byte) {
+		for _, family := range state.Families {
+			if got := legacyPackets(family, entries, "counted"); got != 0 && !hasComment(entries, "counted") {
+				t.Errorf("%d packets were counted by no rule", got)
 			}
 		}
 	})

@@ -420,7 +420,9 @@ type EndpointRecord struct {
 	Address []byte `protobuf:"bytes,3,opt,name=address,proto3" json:"address,omitempty"`
 	Port    uint32 `protobuf:"varint,4,opt,name=port,proto3" json:"port,omitempty"`
 	// It is terminating, and is used only because no endpoint is ready.
-	Draining      bool `protobuf:"varint,5,opt,name=draining,proto3" json:"draining,omitempty"`
+	Draining bool `protobuf:"varint,5,opt,name=draining,proto3" json:"draining,omitempty"`
+	// Its slice names no node, so it may run on any.
+	Unplaced      bool `protobuf:"varint,6,opt,name=unplaced,proto3" json:"unplaced,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -486,6 +488,13 @@ func (x *EndpointRecord) GetPort() uint32 {
 func (x *EndpointRecord) GetDraining() bool {
 	if x != nil {
 		return x.Draining
+	}
+	return false
+}
+
+func (x *EndpointRecord) GetUnplaced() bool {
+	if x != nil {
+		return x.Unplaced
 	}
 	return false
 }
@@ -761,13 +770,14 @@ const file_switchyard_v1_records_proto_rawDesc = "" +
 	"restricted\x18\x04 \x01(\bR\n" +
 	"restricted\x12@\n" +
 	"\rsource_ranges\x18\x05 \x03(\v2\x1b.switchyard.v1.PrefixRecordR\fsourceRanges\x12\x19\n" +
-	"\bhost_ips\x18\x06 \x03(\fR\ahostIps\"\xa0\x01\n" +
+	"\bhost_ips\x18\x06 \x03(\fR\ahostIps\"\xbc\x01\n" +
 	"\x0eEndpointRecord\x12\x1b\n" +
 	"\tport_name\x18\x01 \x01(\tR\bportName\x12'\n" +
 	"\x04role\x18\x02 \x01(\x0e2\x13.switchyard.v1.RoleR\x04role\x12\x18\n" +
 	"\aaddress\x18\x03 \x01(\fR\aaddress\x12\x12\n" +
 	"\x04port\x18\x04 \x01(\rR\x04port\x12\x1a\n" +
-	"\bdraining\x18\x05 \x01(\bR\bdraining\"\xa8\x01\n" +
+	"\bdraining\x18\x05 \x01(\bR\bdraining\x12\x1a\n" +
+	"\bunplaced\x18\x06 \x01(\bR\bunplaced\"\xa8\x01\n" +
 	"\n" +
 	"NodeRecord\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +

@@ -19,6 +19,7 @@ import (
 	"github.com/switchyard-proxy/switchyard/test/lab"
 	"github.com/switchyard-proxy/switchyard/test/lab/netns"
 	"github.com/switchyard-proxy/switchyard/test/lab/objects"
+	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
 const otherPort = 9090
@@ -55,7 +56,6 @@ func newWorld(c *harness.Cluster) *world {
 	}
 	for i, name := range []string{"reference", "subject"} {
 		s := &side{node: c.AddNode(name)}
-		c.Apply(objects.Node(s.node, name))
 		for i := range 2 {
 			s.pods = append(s.pods, c.AddPod(s.node, fmt.Sprint(name, "-", i), otherPort))
 		}
@@ -137,9 +137,15 @@ func (w *world) compare(q question) (seen [2]map[string]bool, same bool) {
 func TestSameConnectionsAsKubeProxy(t *testing.T) {
 	c := harness.New(t, *options)
 	w := newWorld(c)
+	w.addNeighbours(t, map[bool]lab.Variant{false: lab.NFT, true: lab.Legacy}[c.Mode == proxy.IPTablesLegacy])
 	flags := []string{"--cluster-cidr=" + lab.PodRange.String()}
 	c.StartProxyAs(harness.KubeProxy, c.Mode, w.sides[0].node, flags...)
 	c.StartProxy(w.sides[1].node, flags...)
+	// kube-proxy 1.34 can miss a zone that its node has from the start.
+	c.AwaitSync()
+	for _, s := range w.sides {
+		c.Apply(objects.Node(s.node, s.node.Name))
+	}
 
 	g := generator{rand.New(rand.NewPCG(*seed, 0)), w}
 	current := map[*objects.Service][]objects.Object{}
@@ -159,6 +165,7 @@ func TestSameConnectionsAsKubeProxy(t *testing.T) {
 			}
 		}
 		c.AwaitSync()
+		neighbours := g.varyNeighbours(t, all)
 
 		differences, kinds := w.compareAll(all)
 		t.Logf("seed %d, round %d: %v", *seed, round, kinds)
@@ -170,6 +177,7 @@ func TestSameConnectionsAsKubeProxy(t *testing.T) {
 			t.Error("no connection reached a pod, so nothing was compared")
 		}
 		if t.Failed() {
+			t.Logf("other software's rules:\n%s", neighbours)
 			return
 		}
 	}
