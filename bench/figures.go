@@ -13,14 +13,15 @@ type figure string
 
 // Of a node.
 const (
-	changeIdle       figure = "change, idle"
-	changeUnderChurn figure = "change, under churn"
-	syncTime         figure = "one change's sync"
-	coldStart        figure = "cold start"
-	cpuPerChange     figure = "CPU per change"
-	peakMemory       figure = "peak memory"
-	firstPacket      figure = "added to a first packet"
-	flipBytes        figure = "bytes for one flip"
+	changeIdle        figure = "change, idle"
+	changeUnderChurn  figure = "change, under churn"
+	syncTime          figure = "one change's sync"
+	coldStart         figure = "cold start"
+	cpuPerChange      figure = "CPU per change"
+	peakMemory        figure = "peak memory"
+	firstPacket       figure = "added to a first packet"
+	establishedPacket figure = "added to an established packet"
+	flipBytes         figure = "bytes for one flip"
 )
 
 // Of a fleet.
@@ -43,7 +44,7 @@ const (
 )
 
 var (
-	nodeFigures  = []figure{changeIdle, changeUnderChurn, syncTime, coldStart, cpuPerChange, peakMemory, firstPacket, flipBytes}
+	nodeFigures  = []figure{changeIdle, changeUnderChurn, syncTime, coldStart, cpuPerChange, peakMemory, firstPacket, establishedPacket, flipBytes}
 	fleetFigures = []figure{
 		achievedRate, propagationP50, propagationP99, deliveryCPU, replicaCores, replicaMemory, memoryPerAgent,
 		rolloutTail, rolloutCPU, rolloutBytes, allCold, allReconnect, watchCPU, broadcastP99, broadcastCPU,

@@ -77,7 +77,7 @@ func (c *testbed) measureNode(ctx context.Context, who contender) (_ nodeResult,
 	return t.result, nil
 }
 
-// retire ends the proxy. If that wrote its rules, the node is kept for timing first packets.
+// retire ends the proxy. If that wrote its rules, the node is kept for timing packets.
 func (t *trial) retire() error {
 	if t.result.Figures.reached(coldStart) && t.churnRate > 0 {
 		if err := t.process.Kill(); err != nil {
@@ -111,7 +111,9 @@ func (t *trial) prepare(ctx context.Context) (applied []objects.Object, err erro
 	}
 	flipped := t.pods.back(newService("flipped"), endpointsPerSlice)
 	t.hundred = slicesIn(flipped)[0]
-	applied = slices.Concat(flipped, t.pods.back(t.service, t.workload.probeCompany), []objects.Object{t.probedSlice(), objects.Node(t.node, "zone-0")})
+	// Source ranges make every packet of the node pass a filter.
+	guarded := t.pods.back(newService("guarded").LoadBalancer(lab.PodRange[lab.IPv4].String()), 1)
+	applied = slices.Concat(flipped, guarded, t.pods.back(t.service, t.workload.probeCompany), []objects.Object{t.probedSlice(), objects.Node(t.node, "zone-0")})
 	return applied, t.api.Apply(ctx, applied...)
 }
 

@@ -143,7 +143,7 @@ func (p plan) runStage(ctx context.Context, s stage, results *results) error {
 		}
 		results.Nodes = append(results.Nodes, result)
 	}
-	if err := c.timeFirstPackets(ctx); err != nil {
+	if err := c.timePackets(ctx); err != nil {
 		return fmt.Errorf("%s: %w", firstPacket, err)
 	}
 	for _, agents := range fleets {

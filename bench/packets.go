@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"errors"
+	"net"
 	"net/netip"
 	"time"
 
@@ -15,27 +16,38 @@ import (
 
 // A machine's speed drifts by more than rules cost, so all the nodes take many short turns.
 const (
-	firstPacketTurns = 80
-	packetsPerTurn   = 50
+	packetTurns    = 80
+	packetsPerTurn = 50
 )
 
-// timeFirstPackets compares each node that was kept with one that has no rules, and
+// timePackets compares each node that was kept with one that has no rules, and
 // then removes them. The difference is the cost of the rules and of conntrack.
-func (c *testbed) timeFirstPackets(ctx context.Context) error {
+func (c *testbed) timePackets(ctx context.Context) error {
 	if len(c.kept) == 0 {
 		return nil
 	}
-	progress("%s: %s", c.workload.name, firstPacket)
 	bare, bareErr := c.Lab.AddNode("bare")
 	targets, err := c.clusterIPs(ctx)
 	if err := errors.Join(bareErr, err); err != nil {
 		return err
 	}
+	if err := errors.Join(
+		c.timeAdded(firstPacket, bare, func(node *lab.Node) (float64, error) { return c.timeConnects(node, targets) }),
+		c.timeAdded(establishedPacket, bare, timeDatagrams),
+	); err != nil {
+		return err
+	}
+	c.kept = nil
+	return c.removeHosts()
+}
+
+func (c *testbed) timeAdded(name figure, bare *lab.Node, turn func(*lab.Node) (float64, error)) error {
+	progress("%s: %s", c.workload.name, name)
 	added := make([][]float64, len(c.kept))
-	for range firstPacketTurns {
+	for range packetTurns {
 		for _, i := range c.random.Perm(len(c.kept)) {
-			without, bareErr := c.timeConnects(bare, targets)
-			with, err := c.timeConnects(c.kept[i].node, targets)
+			without, bareErr := turn(bare)
+			with, err := turn(c.kept[i].node)
 			if err := errors.Join(bareErr, err); err != nil {
 				return err
 			}
@@ -43,11 +55,10 @@ func (c *testbed) timeFirstPackets(ctx context.Context) error {
 		}
 	}
 	for i, t := range c.kept {
-		t.result.Figures.set(firstPacket, median(added[i]))
-		progress("  %s: %s", t.result.Contender, t.result.Figures.text(firstPacket))
+		t.result.Figures.set(name, median(added[i]))
+		progress("  %s: %s", t.result.Contender, t.result.Figures.text(name))
 	}
-	c.kept = nil
-	return c.removeHosts()
+	return nil
 }
 
 // clusterIPs returns those of the workload.
@@ -90,4 +101,27 @@ func (c *testbed) timeConnects(node *lab.Node, targets []netip.AddrPort) (float6
 		return nil
 	})
 	return median(samples), err
+}
+
+// timeDatagrams returns the median seconds that a node takes to send itself a datagram
+// of a flow that has had a reply. Within that call it passes four of the kernel's five hooks.
+func timeDatagrams(node *lab.Node) (float64, error) {
+	var ends [2]net.PacketConn
+	for i := range ends {
+		end, err := node.Net.ListenPacket("udp", netip.AddrPortFrom(node.IP[lab.IPv4], 0).String())
+		if err != nil {
+			return 0, err
+		}
+		defer end.Close()
+		ends[i] = end
+	}
+	samples := make([]float64, packetsPerTurn)
+	for i := range samples {
+		began := time.Now()
+		if _, err := ends[i%2].WriteTo([]byte{0}, ends[1-i%2].LocalAddr()); err != nil {
+			return 0, err
+		}
+		samples[i] = time.Since(began).Seconds()
+	}
+	return median(samples), nil
 }
