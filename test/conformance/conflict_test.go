@@ -4,6 +4,7 @@ package conformance
 
 import (
 	"net/http"
+	"slices"
 	"testing"
 	"time"
 
@@ -54,6 +55,30 @@ func testConflicts(t *testing.T) {
 	s.Delete(older)
 	s.AwaitSync()
 	s.want("the loser takes over", s.client, harness.Reaches(s.b1), contested...)
+	s.verify()
+}
+
+// kube-proxy writes no translation for a Service without endpoints. In iptables mode
+// that gives the address to the other Service, whatever the first one's source ranges.
+func testConflictsWithoutEndpoints(t *testing.T) {
+	s := newStage(t)
+	// Among Services of one age, the first by name counts as the oldest.
+	older, younger := objects.NewService("a-older").External(), objects.NewService("b-younger")
+	younger.Spec.ExternalIPs = older.Spec.ExternalIPs
+	guarded, open := objects.NewService("c-guarded").LoadBalancer(s.client.IP.Alone().Strings()...), objects.NewService("d-open")
+	open.Spec.ExternalIPs = guarded.IP(objects.LoadBalancerIP).Strings()
+	s.put(slices.Concat(older.BackedBy(s.a1), younger.BackedBy(s.b1), guarded.BackedBy(s.a1), open.BackedBy(s.b1))...)
+	s.start(clusterCIDR)
+
+	s.put(slices.Concat(older.Backed(unready(s.a1)), guarded.Backed())...)
+	s.sync()
+	s.wantOutside("the Service with endpoints serves", older, objects.ExternalIP, harness.Reaches(s.b1))
+	s.wantOutside("an open Service does not replace one with source ranges", guarded, objects.LoadBalancerIP, onPurpose(harness.Refused, harness.Reaches(s.b1)))
+	s.verify()
+
+	s.put(older.BackedBy(s.a1)...)
+	s.sync()
+	s.wantOutside("the older Service takes it back", older, objects.ExternalIP, onPurpose(harness.Reaches(s.a1), harness.ReachesAny(s.a1, s.b1)))
 	s.verify()
 }
 

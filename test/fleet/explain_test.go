@@ -65,6 +65,11 @@ func TestExplainGivesEachReason(t *testing.T) {
 	t.Log(explain(contested.Address.String()).want(well, "Service default/first", used(near),
 		"Service default/second", "it belongs to Service default/first", out(far, "the Service lost this address")))
 	s.Expect(here.Host, contested, harness.Reaches(near))
+	s.Apply(first.Backed()...)
+	s.Expect(here.Host, contested, harness.Reaches(far))
+	harness.Eventually(t, func() error {
+		return explain(contested.Address.String()).check(well, used(far), "it belongs to Service default/second")
+	})
 
 	explain("service/absent").want(noReply, "does not exist")
 	explain("10.96.99.99:80").want(noReply, "is no Service's address")

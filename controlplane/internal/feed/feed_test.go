@@ -130,7 +130,7 @@ func (f *agent) facts() (facts []string) {
 // that merge changes differently. Whenever one has caught up, it must have what
 // the naive twin works out, and the digests of a replica that has just started.
 func TestSnapshotPlusDeltasEqualsTheNaiveView(t *testing.T) {
-	resumes, facts := 0, 0
+	resumes, facts, stoodIn, heldBack := 0, 0, 0, 0
 	for seed := range uint64(30) {
 		w := newWorld(seed)
 		replicas := []replica{newReplica(DefaultLogBytes, objects.Batch{}), newReplica(3000, objects.Batch{})}
@@ -167,9 +167,10 @@ func TestSnapshotPlusDeltasEqualsTheNaiveView(t *testing.T) {
 		for _, f := range agents {
 			resumes += f.resumes
 		}
+		stoodIn, heldBack = stoodIn+w.stoodIn, heldBack+w.heldBack
 	}
-	if resumes < 100 || facts < 10000 {
-		t.Errorf("only %d resumes and %d facts were exercised", resumes, facts)
+	if resumes < 100 || facts < 10000 || stoodIn < 100 || heldBack < 30 {
+		t.Errorf("only %d resumes, %d facts, %d stand-ins and %d that source ranges forbid were exercised", resumes, facts, stoodIn, heldBack)
 	}
 }
 

@@ -25,16 +25,21 @@ type world struct {
 	services map[state.Name]*corev1.Service
 	slices   map[state.Name]*discoveryv1.EndpointSlice
 	nodes    map[string]*corev1.Node
+	// The twin counts the frontends that went to a younger Service, and those that source ranges held back.
+	stoodIn, heldBack int
 }
 
 var (
 	nodeNames    = []string{"n1", "n2", "n3", "n4"}
 	zoneNames    = []string{"east", "west"}
-	serviceNames = []state.Name{"a/x", "a/y", "a-b/x", "a-b/y", "default/kubernetes"}
+	serviceNames = []state.Name{"a/x", "a/y", "a/z", "a-b/x", "a-b/y", "default/kubernetes"}
 )
 
 func newWorld(seed uint64) *world {
-	return &world{rand.New(rand.NewPCG(seed, 0)), map[state.Name]*corev1.Service{}, map[state.Name]*discoveryv1.EndpointSlice{}, map[string]*corev1.Node{}}
+	return &world{
+		Rand:     rand.New(rand.NewPCG(seed, 0)),
+		services: map[state.Name]*corev1.Service{}, slices: map[state.Name]*discoveryv1.EndpointSlice{}, nodes: map[string]*corev1.Node{},
+	}
 }
 
 func pick[T any](w *world, from ...T) T { return from[w.IntN(len(from))] }
@@ -104,6 +109,10 @@ func (w *world) service(name state.Name) *corev1.Service {
 		s.Spec.ExternalIPs = append(s.Spec.ExternalIPs, w.ip(w.IntN(3) == 0))
 		s.Status.LoadBalancer.Ingress = append(s.Status.LoadBalancer.Ingress, corev1.LoadBalancerIngress{IP: w.ip(w.IntN(3) == 0)})
 	}
+	if w.IntN(4) > 0 { // an address that is nobody's ClusterIP, and that most Services want
+		s.Status.LoadBalancer.Ingress = append(s.Status.LoadBalancer.Ingress, corev1.LoadBalancerIngress{IP: "192.0.2.1"})
+	}
+	s.Spec.LoadBalancerSourceRanges = pick(w, nil, []string{"10.0.0.0/8"}, []string{"10.1.0.0/16"}, []string{"10.1.0.0/16", "192.168.0.0/16", "fd00::/8"})
 	return s
 }
 
@@ -216,13 +225,10 @@ func (w *world) naive(node string) []string {
 			}
 		}
 	}
-	rank := func(c wanted) string {
-		return fmt.Sprintf("%t %d %s\x00%s", c.kind != "ClusterIP", c.service.CreationTimestamp.Unix(), c.service.Namespace, c.service.Name)
-	}
 	facts, all := map[string]bool{}, w.wants()
 	for _, c := range all {
 		name, free := c.service.Namespace+"/"+c.service.Name, c.kind == "ExternalIP" || c.kind == "LoadBalancerIP"
-		if (!free || !reserved[c.socket]) && !slices.ContainsFunc(all, func(rival wanted) bool { return rival.socket == c.socket && rank(rival) < rank(c) }) {
+		if (!free || !reserved[c.socket]) && w.naiveWinner(all, c.socket) == c {
 			facts[fmt.Sprintf("%s:%s frontend %s %s", name, c.port, c.kind, c.socket)] = true
 		}
 		if free && hosts[c.ip] {
@@ -233,6 +239,43 @@ func (w *world) naive(node string) []string {
 		}
 	}
 	return slices.Sorted(maps.Keys(facts))
+}
+
+func (w *world) naiveWinner(all []wanted, socket string) wanted {
+	rank := func(c wanted) string {
+		return fmt.Sprintf("%t %d %s\x00%s", c.kind != "ClusterIP", c.service.CreationTimestamp.Unix(), c.service.Namespace, c.service.Name)
+	}
+	rivals := slices.DeleteFunc(slices.Clone(all), func(c wanted) bool { return c.socket != socket })
+	slices.SortFunc(rivals, func(a, b wanted) int { return strings.Compare(rank(a), rank(b)) })
+	first := rivals[0]
+	rivals = slices.DeleteFunc(rivals, func(c wanted) bool { return c.service.Namespace != first.service.Namespace })
+	if first.kind == "ClusterIP" || len(rivals) == 1 {
+		return first
+	}
+	for i, c := range rivals {
+		if !slices.ContainsFunc(w.naiveEndpoints("stranger", c), func(fact string) bool { return strings.HasPrefix(fact, "cluster ") }) {
+			continue
+		}
+		if slices.ContainsFunc(rivals[:i], func(older wanted) bool { return admitsMore(c, older) }) {
+			w.heldBack++
+			continue
+		}
+		w.stoodIn += min(i, 1)
+		return c
+	}
+	return first
+}
+
+// admitsMore tries one client from each region that the world's source ranges tell apart.
+func admitsMore(c, than wanted) bool {
+	admits := func(c wanted, client string) bool {
+		ranges := slices.DeleteFunc(slices.Clone(c.service.Spec.LoadBalancerSourceRanges), func(r string) bool { return strings.Contains(r, ":") != c.v6 })
+		return c.kind != "LoadBalancerIP" || len(ranges) == 0 ||
+			slices.ContainsFunc(ranges, func(r string) bool { return netip.MustParsePrefix(r).Contains(netip.MustParseAddr(client)) })
+	}
+	return slices.ContainsFunc([]string{"10.1.0.1", "10.2.0.1", "192.168.0.1", "192.0.2.1", "fd00::1", "2001:db8::1"}, func(client string) bool {
+		return admits(c, client) && !admits(than, client)
+	})
 }
 
 type copyOf struct {

@@ -21,7 +21,11 @@ type claims struct {
 	// markDirty is called for each Service whose spec may have changed.
 	markDirty func(state.Name)
 
-	bySocket map[state.Socket][]claim // the winner first
+	bySocket map[state.Socket][]claim // in the order of compareClaims
+	// standIns has the sockets that go to another Service than their first claimant.
+	standIns map[state.Socket]state.Name
+	// undecided has the sockets whose stand-in may have changed.
+	undecided map[state.Socket]bool
 	// byAddr has the Services that use an address as an external or load-balancer IP.
 	byAddr map[netip.Addr]map[state.Name]bool
 	hosts  map[netip.Addr]int // how many machines or servers have the address
@@ -45,9 +49,11 @@ func compareClaims(a, b claim) int {
 func newClaims(options Options, markDirty func(state.Name)) claims {
 	return claims{
 		options: options, markDirty: markDirty,
-		bySocket: map[state.Socket][]claim{},
-		byAddr:   map[netip.Addr]map[state.Name]bool{},
-		hosts:    map[netip.Addr]int{},
+		bySocket:  map[state.Socket][]claim{},
+		standIns:  map[state.Socket]state.Name{},
+		undecided: map[state.Socket]bool{},
+		byAddr:    map[netip.Addr]map[state.Name]bool{},
+		hosts:     map[netip.Addr]int{},
 	}
 }
 
@@ -76,6 +82,7 @@ func chosenFreely(kind state.FrontendKind) bool {
 
 // replace withdraws one version's claims and makes another's. Either may be nil.
 func (c *claims) replace(old, next *objects.Service) {
+	c.reopen(old)
 	for f := range Frontends(old) {
 		rivals := slices.DeleteFunc(c.bySocket[f.Socket], func(rival claim) bool { return rival.service == old })
 		if c.bySocket[f.Socket] = rivals; len(rivals) == 0 {
@@ -168,10 +175,15 @@ func (c *claims) completeSpec(service *objects.Service) (state.Spec, []objects.P
 	}
 	for f := range Frontends(service) {
 		_, reserved := c.reserved[f.Socket]
-		if winner := c.bySocket[f.Socket][0].service; chosenFreely(f.Kind) && reserved {
+		first := c.bySocket[f.Socket][0].service.Name
+		switch winner := cmp.Or(c.standIns[f.Socket], first); {
+		case chosenFreely(f.Kind) && reserved:
 			deny(f, objects.FrontendReserved, "an API server or a Switchyard replica listens there")
-		} else if winner != service {
-			deny(f, objects.FrontendConflict, fmt.Sprintf("it belongs to Service %s", winner.Name))
+		case winner == service.Name:
+		case first == service.Name:
+			deny(f, objects.FrontendConflict, fmt.Sprintf("it belongs to Service %s while this one has no endpoints", winner))
+		default:
+			deny(f, objects.FrontendConflict, fmt.Sprintf("it belongs to Service %s", winner))
 		}
 	}
 	spec.Families = slices.Clone(spec.Families)

@@ -74,6 +74,8 @@ type service struct {
 	slices   []*objects.Slice // sorted by name
 	entries  map[LayerID]*state.Entry
 	problems []objects.Problem
+	// served has the frontends with endpoints. It is nil until a conflict needs it.
+	served map[state.Socket]bool
 }
 
 // New returns a view of no objects.
@@ -110,6 +112,10 @@ func (v *View) Apply(batch objects.Batch) Outcome {
 	if len(batch.ServiceCIDRs) > 0 {
 		out.Edits = append(out.Edits, v.putCIDRs(batch.ServiceCIDRs))
 	}
+	for name := range v.dirty {
+		v.claims.reopen(v.services[name].object)
+	}
+	v.claims.decide(v.serves)
 	v.claims.reserve(v.dirty, v.slicesOf)
 	for name := range v.dirty {
 		v.recompute(name, &out)
@@ -123,6 +129,7 @@ func (v *View) touch(name state.Name) *service {
 	if v.services[name] == nil {
 		v.services[name] = &service{}
 	}
+	v.services[name].served = nil
 	return v.services[name]
 }
 
