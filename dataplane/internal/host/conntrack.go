@@ -5,17 +5,18 @@ import (
 	"fmt"
 	"os"
 	"runtime"
-	"strconv"
-	"strings"
 	"time"
+
+	"k8s.io/utils/cpuset"
 )
 
 // TCPBeLiberal makes conntrack accept packets outside the TCP window.
 const TCPBeLiberal Sysctl = "net/netfilter/nf_conntrack_tcp_be_liberal"
 
 const (
-	conntrackMax      = Sysctl("net/netfilter/nf_conntrack_max")
-	conntrackHashSize = "/sys/module/nf_conntrack/parameters/hashsize"
+	conntrackMax     = Sysctl("net/netfilter/nf_conntrack_max")
+	conntrackBuckets = Sysctl("net/netfilter/nf_conntrack_buckets")
+	entriesPerBucket = 4
 	// maxScaledEntries caps what the number of cores can ask for.
 	maxScaledEntries = 1 << 20
 )
@@ -53,21 +54,26 @@ func (c Conntrack) growTable() error {
 	if c.MaxPerCore <= 0 {
 		return nil
 	}
-	entries := max(min(c.MaxPerCore*runtime.NumCPU(), maxScaledEntries), c.Min)
-	if current, err := conntrackMax.Get(); err != nil || current >= entries {
-		return err
-	}
-	// Only the machine's own network namespace may set this, which also keeps an
-	// agent in any other from resizing the hash table that all of them share.
-	if err := conntrackMax.Set(entries); err != nil {
-		return err
-	}
-	text, err := os.ReadFile(conntrackHashSize)
-	if buckets, _ := strconv.Atoi(strings.TrimSpace(string(text))); err == nil && buckets < entries/4 {
-		err = os.WriteFile(conntrackHashSize, []byte(strconv.Itoa(entries/4)), 0)
-	}
+	entries := max(min(c.MaxPerCore*machineCores(), maxScaledEntries), c.Min)
+	// All network namespaces share the table. Some kernels let any of them set its
+	// maximum, but only in the machine's own is the number of buckets writable.
+	buckets, err := os.Stat(conntrackBuckets.path())
 	if err != nil {
-		return fmt.Errorf("enlarging the conntrack hash table: %w", err)
+		return fmt.Errorf("sizing the conntrack table: %w", err)
 	}
-	return nil
+	if buckets.Mode()&0o200 != 0 {
+		return errors.Join(conntrackMax.raise(entries), conntrackBuckets.raise(entries/entriesPerBucket))
+	}
+	current, err := conntrackMax.Get()
+	if err == nil && current < entries {
+		err = fmt.Errorf("cannot raise %s from %d to %d outside the machine's own network namespace: "+
+			"raise it on the machine, or set --conntrack-max-per-core=0", conntrackMax, current, entries)
+	}
+	return err
+}
+
+// machineCores also counts the cores that a cpuset keeps from this process, since they carry traffic too.
+func machineCores() int {
+	online, _ := cpuset.NumCPU() // 0 without /sys
+	return max(online, runtime.NumCPU())
 }

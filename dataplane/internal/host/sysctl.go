@@ -35,3 +35,11 @@ func (s Sysctl) Set(value int) error {
 	}
 	return nil
 }
+
+// raise sets the value only if the current one is lower.
+func (s Sysctl) raise(value int) error {
+	if current, err := s.Get(); err != nil || current >= value {
+		return err
+	}
+	return s.Set(value)
+}
