@@ -49,12 +49,15 @@ var groups = []struct {
 	{"UndefinedPortsAndAddresses", false, testUndefinedPortsAndAddresses},
 	{"UDPFlowsFollowEndpoints", true, testUDPFlowsFollowEndpoints},
 	{"UDPFlowsThatStay", false, testUDPFlowsThatStay},
+	{"UDPFlowsToLocalAddresses", false, testUDPFlowsToLocalAddresses},
+	{"UnansweredConnections", true, testUnansweredConnections},
 	{"ProxyHealth", false, testProxyHealth},
 	{"StuckProxy", false, testStuckProxy},
 	{"MetricsPort", false, testMetricsPort},
 	{"HealthCheckNodePort", true, testHealthCheckNodePort},
 	{"TakenPorts", false, testTakenPorts},
 	{"Conflicts", false, testConflicts},
+	{"ConflictsWithoutEndpoints", false, testConflictsWithoutEndpoints},
 	{"ClaimOnTheAPIServer", false, testClaimOnTheAPIServer},
 	{"ClaimOnAReplica", false, testClaimOnAReplica},
 }
@@ -64,6 +67,11 @@ var needs = map[string]func() bool{
 	"StuckProxy":          iptables, // only there can the lab block writes
 	"ClaimOnTheAPIServer": hasAPIServer,
 	"ClaimOnAReplica":     func() bool { return options.Proxy == harness.Switchyard },
+	// In its other modes, kube-proxy's results depend on timing or on the order of a map.
+	"UnansweredConnections":     func() bool { return options.Proxy == harness.Switchyard || !ipvs() },
+	"ConflictsWithoutEndpoints": func() bool { return options.Proxy == harness.Switchyard || iptables() },
+	// IPVS serves NodePorts only on the addresses of links.
+	"UDPFlowsToLocalAddresses": func() bool { return !ipvs() },
 	// IPVS remembers a client for as long as any closed connection of its lingers.
 	"AffinityTimeout": func() bool { return !ipvs() },
 }

@@ -12,7 +12,8 @@ import (
 
 // forgetEarlyProbes deletes, on every node, the conntrack entries of TCP probes
 // that came before the target's rules. Each lasts two minutes, and would fail a
-// later connection that happens on the same source port.
+// later connection that happens on the same source port. kube-proxy never deletes
+// them. The agent does, but some seconds later, and traffic may start before that.
 func (l *Lab) forgetEarlyProbes(target Target) error {
 	if target.Protocol != TCP {
 		return nil

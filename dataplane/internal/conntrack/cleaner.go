@@ -1,6 +1,7 @@
-// Package conntrack deletes the stale conntrack entries of UDP Services. A UDP flow
-// has no end, so a client that keeps sending would stay with a removed endpoint for
-// ever. The package leaves every other entry alone.
+// Package conntrack deletes the conntrack entries that would keep a client from following
+// a change of the rules. Those are UDP flows, which have no end (udp.go), and TCP and SCTP
+// connections that were never answered (unanswered.go). It never deletes the entry of a
+// connection that has been answered, or of traffic that is not for a Service.
 package conntrack
 
 import (
@@ -15,57 +16,63 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/host"
 	"github.com/switchyard-proxy/switchyard/internal/metric"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	"github.com/switchyard-proxy/switchyard/internal/wake"
 )
 
-const (
-	// recheckDelay is the wait before a frontend is checked again, in case a packet
-	// was in flight during the last scan. A scan that failed is retried as late.
-	recheckDelay = 500 * time.Millisecond
-	// maxRecheckTime ends the checks of a frontend whose flows keep coming back,
-	// as they do if the rules leave them untranslated on purpose.
-	maxRecheckTime = 10 * time.Second
-)
+// inFlightTime is how long a packet that met the old rules, and its answer, may be on their way.
+const inFlightTime = 500 * time.Millisecond
 
-// Cleaner cleans one family, in a goroutine of its own.
+// Cleaner cleans one family, in goroutines of its own.
 type Cleaner struct {
 	family   state.Family
 	log      *zap.Logger
 	duration prometheus.Histogram
 	deleted  prometheus.Counter
-	wakeup   wake.Signal
+
+	udpDue, unansweredDue wake.Signal
 
 	mu      sync.Mutex
 	node    backend.Node
-	ports   map[state.Socket]*state.Port // the UDP frontends in the kernel
-	pending map[state.Socket]*state.Port // the UDP frontends that are being written
-	suspect sockets                      // frontends that may have stale flows
+	ports   frontends // in the kernel
+	pending frontends // being written
 	// inherited has an earlier run's frontends, until this run's first write.
-	inherited []state.Socket
+	inherited frontends
+	suspect   sockets   // UDP frontends that may have stale flows
+	reroutes  []reroute // of TCP and SCTP frontends, oldest first
 }
 
-// sockets has, for each frontend, the time at which it became suspect.
-type sockets map[state.Socket]time.Time
+// frontends has the port that each frontend belongs to.
+type frontends map[state.Socket]*state.Port
 
 // NewCleaner returns a cleaner that does nothing until Run.
 func NewCleaner(settings backend.Settings) *Cleaner {
 	factory := metric.With(settings.Metrics)
 	return &Cleaner{
-		family: settings.Family, log: settings.Log, wakeup: wake.New(),
-		ports: map[state.Socket]*state.Port{}, pending: map[state.Socket]*state.Port{}, suspect: sockets{},
-		duration: factory.Durations("kubeproxy_conntrack_reconciler_sync_duration_seconds", "Time taken to look for stale UDP flows.", 15),
-		deleted:  factory.Counter("kubeproxy_conntrack_reconciler_deleted_entries_total", "Stale UDP flows deleted."),
+		family: settings.Family, log: settings.Log, udpDue: wake.New(), unansweredDue: wake.New(),
+		ports: frontends{}, pending: frontends{}, inherited: frontends{}, suspect: sockets{},
+		duration: factory.Durations("kubeproxy_conntrack_reconciler_sync_duration_seconds", "Time taken to look for stale conntrack entries.", 15),
+		deleted:  factory.Counter("kubeproxy_conntrack_reconciler_deleted_entries_total", "Stale conntrack entries deleted."),
 	}
 }
 
-// Inherit takes in a Service of an earlier run. If it was deleted between the
-// runs, no change will name it, yet its flows must end with the first write.
+// Run cleans until ctx ends.
+func (c *Cleaner) Run(ctx context.Context) error {
+	var loops sync.WaitGroup
+	loops.Go(func() { c.cleanUDP(ctx) })
+	loops.Go(func() { c.cleanUnanswered(ctx) })
+	loops.Wait()
+	return nil
+}
+
+// Inherit takes in a Service of an earlier run. No change will name what it
+// lost between the runs, yet those flows must end with the first write.
 func (c *Cleaner) Inherit(service *state.Service) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	eachUDP(service, func(socket state.Socket, _ *state.Port) { c.inherited = append(c.inherited, socket) })
+	eachFrontend(service, func(socket state.Socket, port *state.Port) { c.inherited[socket] = port })
 }
 
 // Expect takes in changes that are about to be written. Flows to their endpoints
@@ -74,7 +81,7 @@ func (c *Cleaner) Expect(changes []backend.Change) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, change := range changes {
-		eachUDP(change.New, func(socket state.Socket, port *state.Port) { c.pending[socket] = port })
+		eachFrontend(change.New, func(socket state.Socket, port *state.Port) { c.pending[socket] = port })
 	}
 }
 
@@ -82,145 +89,135 @@ func (c *Cleaner) Expect(changes []backend.Change) {
 func (c *Cleaner) Changed(node backend.Node, changes []backend.Change) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	now, before := time.Now(), map[state.Socket]*state.Port{}
+	now, before, nodeChanged := time.Now(), c.inherited, !c.node.Equal(node)
+	c.inherited, c.pending = frontends{}, frontends{}
 	for _, change := range changes {
-		eachUDP(change.Old, func(socket state.Socket, port *state.Port) {
+		eachFrontend(change.Old, func(socket state.Socket, port *state.Port) {
 			before[socket] = port
 			delete(c.ports, socket)
 		})
 	}
-	nodeChanged := !c.node.Equal(node)
+	if nodeChanged {
+		c.addLostNodePorts(before, node)
+	}
 	c.node = node
-	if len(c.pending) > 0 {
-		c.pending = map[state.Socket]*state.Port{}
+
+	// The frontends of one port come in a row, and share the work of comparing its endpoints.
+	var compared [2]*state.Port
+	var removed []netip.AddrPort
+	note := func(socket state.Socket, old, next *state.Port) {
+		if pair := [...]*state.Port{old, next}; pair != compared {
+			compared, removed = pair, removedEndpoints(old, next)
+		}
+		// After a change of the node, suspectAll opens every frontend at once.
+		opened := !nodeChanged && opens(old, next)
+		switch {
+		case socket.Protocol == state.UDP && (opened || len(removed) > 0 || next == nil):
+			c.suspect[socket] = now
+		case opened || len(removed) > 0:
+			c.reroutes = append(c.reroutes, reroute{now, socket, removed, opened})
+		}
 	}
 	for _, change := range changes {
-		eachUDP(change.New, func(socket state.Socket, port *state.Port) {
+		eachFrontend(change.New, func(socket state.Socket, port *state.Port) {
 			c.ports[socket] = port
-			if nodeChanged || mayLeaveStaleFlows(before[socket], port) {
-				c.suspect[socket] = now
-			}
+			note(socket, before[socket], port)
 			delete(before, socket)
 		})
 	}
-	for _, socket := range slices.AppendSeq(c.inherited, maps.Keys(before)) {
-		c.suspect[socket] = now
+	gone := map[*state.Port][]state.Socket{}
+	for socket, port := range before {
+		gone[port] = append(gone[port], socket)
 	}
-	c.inherited = nil
+	for port, its := range gone {
+		for _, socket := range its {
+			note(socket, port, nil)
+		}
+	}
+	if nodeChanged {
+		c.suspectAll(now)
+	}
 	c.wake()
+}
+
+// addLostNodePorts adds to before each NodePort at each address on which it no longer answers.
+func (c *Cleaner) addLostNodePorts(before frontends, node backend.Node) {
+	lost := frontends{}
+	for _, addr := range c.node.NodePortAddrs {
+		if slices.Contains(node.NodePortAddrs, addr) {
+			continue
+		}
+		for socket, port := range before {
+			if at := (state.Socket{Addr: addr, Protocol: socket.Protocol, Port: socket.Port}); socket.Addr.IsUnspecified() && before[at] == nil {
+				lost[at] = port
+			}
+		}
+	}
+	maps.Copy(before, lost)
 }
 
 // SuspectAll has every frontend checked, after a time in which rules were missing.
 func (c *Cleaner) SuspectAll() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	now := time.Now()
-	for socket := range c.ports {
-		c.suspect[socket] = now
-	}
+	c.suspectAll(time.Now())
 	c.wake()
+}
+
+func (c *Cleaner) suspectAll(now time.Time) {
+	connected := map[state.Protocol]bool{}
+	for socket := range c.ports {
+		if socket.Protocol == state.UDP {
+			c.suspect[socket] = now
+		} else {
+			connected[socket.Protocol] = true
+		}
+	}
+	for protocol := range connected {
+		c.reroutes = append(c.reroutes, reroute{at: now, frontend: everyFrontend(protocol), opened: true})
+	}
 }
 
 func (c *Cleaner) wake() {
 	if len(c.suspect) > 0 {
-		c.wakeup.Raise()
+		c.udpDue.Raise()
+	}
+	if len(c.reroutes) > 0 {
+		c.unansweredDue.Raise()
 	}
 }
 
-func eachUDP(service *state.Service, f func(state.Socket, *state.Port)) {
-	if service == nil {
-		return
+// scan is deleteFlows, with metrics and a warning if it fails.
+func (c *Cleaner) scan(protocol state.Protocol, stale func(flow) bool) (deleted int, ok bool) {
+	began := time.Now()
+	deleted, err := deleteFlows(c.family, protocol, stale)
+	c.duration.Observe(time.Since(began).Seconds())
+	c.deleted.Add(float64(deleted))
+	if err != nil {
+		c.log.Warn("Cannot clean up stale conntrack entries; trying again", zap.Stringer("protocol", protocol), zap.Error(err))
 	}
-	for i := range service.Ports {
-		if port := &service.Ports[i]; port.Protocol == state.UDP {
-			for _, frontend := range port.Frontends {
-				f(frontend.Socket, port)
-			}
-		}
-	}
+	return deleted, err == nil
 }
 
-// serves reports whether a flow may stay with an endpoint. Policies and hints
-// play no part, so a flow survives whatever a TCP connection would.
-func serves(port *state.Port, endpoint netip.AddrPort) bool {
-	return port != nil && (state.Contains(port.Cluster, endpoint) || state.Contains(port.StillServing, endpoint))
+// dialled returns the two frontends that a flow may be for.
+func (c *Cleaner) dialled(f flow) (exact, nodePort state.Socket) {
+	return state.Socket{Addr: f.origDst.Addr(), Protocol: f.protocol, Port: f.origDst.Port()},
+		state.Socket{Addr: c.family.Unspecified(), Protocol: f.protocol, Port: f.origDst.Port()}
 }
 
-// mayLeaveStaleFlows reports whether a change removes an endpoint, or adds the first
-// one. Flows that began while there was none were not translated, and never will be.
-func mayLeaveStaleFlows(before, after *state.Port) bool {
-	gone := func(endpoint netip.AddrPort) bool { return !serves(after, endpoint) }
-	return before == nil ||
-		(len(before.Cluster) == 0 && len(after.Cluster) > 0) || (len(before.Local) == 0 && len(after.Local) > 0) ||
-		slices.ContainsFunc(before.Cluster, gone) || slices.ContainsFunc(before.StillServing, gone)
-}
-
-// Run cleans until ctx ends.
-func (c *Cleaner) Run(ctx context.Context) error {
-	var due <-chan time.Time
-	suspect := sockets{}
-	for {
-		select {
-		case <-c.wakeup:
-		case <-due:
-		case <-ctx.Done():
-			return nil
-		}
-		c.mu.Lock()
-		maps.Copy(suspect, c.suspect)
-		c.suspect = sockets{}
-		c.mu.Unlock()
-
-		began := time.Now()
-		deleted, err := deleteFlows(c.family, func(f flow) bool { return c.stale(f, suspect) })
-		took := time.Since(began)
-		c.duration.Observe(took.Seconds())
-		c.deleted.Add(float64(deleted))
-		if err != nil {
-			c.log.Warn("Cannot clean up stale UDP flows; trying again", zap.Error(err))
-		}
-		maps.DeleteFunc(suspect, func(_ state.Socket, since time.Time) bool {
-			age := began.Sub(since)
-			return err == nil && age >= recheckDelay && (deleted == 0 || age >= maxRecheckTime)
-		})
-		due = nil
-		if len(suspect) > 0 {
-			due = time.After(recheckDelay)
-		}
-		// Each scan walks the kernel's whole table, so under churn scans are spaced out.
-		time.Sleep(min(4*took, recheckDelay))
-	}
-}
-
-func (s sockets) has(socket state.Socket) bool { return !s[socket].IsZero() }
-
-// stale reports whether a flow must be deleted. It goes by the latest endpoints,
-// which may be newer than the change that made the frontend suspect.
-func (c *Cleaner) stale(f flow, suspect sockets) bool {
-	exact := state.Socket{Addr: f.origDst.Addr(), Protocol: state.UDP, Port: f.origDst.Port()}
-	nodePort := state.Socket{Addr: c.family.Unspecified(), Protocol: state.UDP, Port: f.origDst.Port()}
-	reversed := state.Socket{Addr: f.origSrc.Addr(), Protocol: state.UDP, Port: f.origSrc.Port()}
-	if !suspect.has(exact) && !suspect.has(nodePort) && !suspect.has(reversed) {
-		return false
-	}
+// nodePortTest returns a function that tells, for one scan, whether NodePorts answer on an
+// address. That may ask the kernel, so it is called without the lock, which writes wait for.
+func (c *Cleaner) nodePortTest() func(netip.Addr) bool {
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	// After an untranslated flow is deleted, a reply that is still on its way creates
-	// an entry in the reverse direction. The client's packets then match that entry.
-	if port := c.ports[reversed]; port != nil && !serves(port, f.origSrc) {
-		return true
+	node := c.node
+	c.mu.Unlock()
+	known := map[netip.Addr]bool{}
+	return func(addr netip.Addr) bool {
+		answers, asked := known[addr]
+		if !asked {
+			answers = addr.IsLoopback() || slices.Contains(node.NodePortAddrs, addr) || (node.NodePortsEverywhere && host.IsLocal(addr))
+			known[addr] = answers
+		}
+		return answers
 	}
-	if (!suspect.has(exact) && !suspect.has(nodePort)) || serves(c.pending[exact], f.replySrc) || serves(c.pending[nodePort], f.replySrc) {
-		return false
-	}
-	port := c.ports[exact]
-	if port == nil && (exact.Addr.IsLoopback() || slices.Contains(c.node.NodePortAddrs, exact.Addr)) {
-		port = c.ports[nodePort]
-	} else if port == nil && !suspect.has(exact) {
-		return false // the NodePort's number, on some other machine
-	}
-	if port == nil {
-		return f.replySrc != f.origDst // the frontend is gone, and so must be what it translated
-	}
-	return !serves(port, f.replySrc)
 }

@@ -20,7 +20,7 @@ func TestAFlowToAnEndpointThatIsBeingWrittenIsNotStale(t *testing.T) {
 	expect := func(when string, want ...bool) {
 		t.Helper()
 		for n, stale := range want {
-			if f := (flow{origDst: frontend.AddrPort(), replySrc: backendtest.SpareEndpoint(state.IPv4, n)}); c.stale(f, c.suspect) != stale {
+			if f := (flow{protocol: state.UDP, origDst: frontend.AddrPort(), replySrc: backendtest.SpareEndpoint(state.IPv4, n)}); c.staleUDP(f, c.suspect, c.nodePortTest()) != stale {
 				t.Errorf("%s: a flow to endpoint %d is judged stale: %t", when, n, !stale)
 			}
 		}
@@ -31,4 +31,33 @@ func TestAFlowToAnEndpointThatIsBeingWrittenIsNotStale(t *testing.T) {
 	expect("during the write", false, false, true)
 	c.Changed(node, swap)
 	expect("after it", true, false, true)
+}
+
+func TestOnlyAChangeThatCanLeaveEntriesWrongCausesAScan(t *testing.T) {
+	service := backendtest.Victim(state.IPv4)
+	backedBy := func(numbers ...int) *state.Service {
+		var endpoints []netip.AddrPort
+		for _, n := range numbers {
+			endpoints = append(endpoints, backendtest.SpareEndpoint(state.IPv4, n))
+		}
+		return backendtest.WithEndpoints(service, endpoints...)
+	}
+	for name, c := range map[string]struct {
+		change backend.Change
+		scans  bool
+	}{
+		"a new Service":            {backend.Change{New: backedBy(1)}, true},
+		"a first endpoint":         {backend.Change{Old: backedBy(), New: backedBy(1)}, true},
+		"more endpoints":           {backend.Change{Old: backedBy(1, 3), New: backedBy(0, 1, 2, 3, 4)}, false},
+		"one replaced":             {backend.Change{Old: backedBy(1, 3, 4), New: backedBy(1, 2, 4)}, true},
+		"a Service deleted":        {backend.Change{Old: backedBy(1)}, true},
+		"an empty Service deleted": {backend.Change{Old: backedBy()}, false},
+	} {
+		cleaner, node := NewCleaner(backendtest.Settings(state.IPv4)), backendtest.Node(state.IPv4)
+		cleaner.Changed(node, nil)
+		cleaner.Changed(node, []backend.Change{c.change})
+		if scans := len(cleaner.reroutes) > 0; scans != c.scans || len(cleaner.suspect) > 0 {
+			t.Errorf("%s causes a scan for TCP: %t, want %t; and one for UDP on %v", name, scans, c.scans, cleaner.suspect)
+		}
+	}
 }

@@ -13,23 +13,30 @@ import (
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
-// Since Linux 5.8 the kernel can filter a dump. Older ones ignore the request.
+// The kernel can filter a dump by protocol since Linux 5.8, and by status since 5.15.
+// Older ones ignore the request, so each entry is checked here too.
 const (
 	attrFilter          = 25     // CTA_FILTER
 	attrFilterOrigFlags = 1      // CTA_FILTER_ORIG_FLAGS
 	filterByProtocol    = 1 << 3 // CTA_FILTER_F_CTA_PROTO_NUM
+	attrStatusMask      = 26     // CTA_STATUS_MASK
+	statusSeenReply     = 1 << 1 // IPS_SEEN_REPLY
 )
 
-// flow is a UDP entry of the conntrack table.
+// flow is an entry of the conntrack table.
 type flow struct {
+	protocol         state.Protocol
 	origSrc, origDst netip.AddrPort
 	// replySrc is the endpoint. It equals origDst if the flow was not translated.
 	replySrc netip.AddrPort
+	answered bool
 }
 
-// deleteFlows deletes the UDP flows that stale picks. It sees the table one
-// entry at a time, so memory does not grow with it.
-func deleteFlows(family state.Family, stale func(flow) bool) (deleted int, err error) {
+func (f flow) translated() bool { return f.replySrc != f.origDst }
+
+// deleteFlows deletes the flows of a protocol that stale picks. Of TCP and SCTP it offers only
+// those that had no answer. It sees one entry at a time, so memory does not grow with the table.
+func deleteFlows(family state.Family, protocol state.Protocol, stale func(flow) bool) (deleted int, err error) {
 	reader, err := nfnetlink.Open(unix.NFNL_SUBSYS_CTNETLINK, nfnetlink.Family(family))
 	if err != nil {
 		return 0, err
@@ -42,8 +49,8 @@ func deleteFlows(family state.Family, stale func(flow) bool) (deleted int, err e
 	defer deleter.Close()
 
 	var deleteErr error
-	err = reader.Dump(nl.IPCTNL_MSG_CT_GET, onlyUDP(), func(entry nfnetlink.Attrs) {
-		if f, isUDP := parseFlow(entry); !isUDP || !stale(f) {
+	err = reader.Dump(nl.IPCTNL_MSG_CT_GET, dumpFilter(protocol), func(entry nfnetlink.Attrs) {
+		if f, whole := parseFlow(entry); !whole || !f.mayBeStale(protocol) || !stale(f) {
 			return
 		}
 		// A dumped entry has its zone and ID, so sending it back deletes exactly that entry.
@@ -59,22 +66,33 @@ func deleteFlows(family state.Family, stale func(flow) bool) (deleted int, err e
 	return deleted, deleteErr
 }
 
-func onlyUDP() nfnetlink.Attrs {
+// mayBeStale is the test that dumpFilter asks of the kernel.
+func (f flow) mayBeStale(protocol state.Protocol) bool {
+	return f.protocol == protocol && (protocol == state.UDP || !f.answered)
+}
+
+func dumpFilter(protocol state.Protocol) nfnetlink.Attrs {
 	var b nfnetlink.Builder
-	tuple, protocol := b.Begin(nl.CTA_TUPLE_ORIG), b.Begin(nl.CTA_TUPLE_PROTO)
-	b.Bytes(nl.CTA_PROTO_NUM, []byte{byte(state.UDP)})
-	b.End(protocol, tuple)
+	tuple, ports := b.Begin(nl.CTA_TUPLE_ORIG), b.Begin(nl.CTA_TUPLE_PROTO)
+	b.Bytes(nl.CTA_PROTO_NUM, []byte{byte(protocol)})
+	b.End(ports, tuple)
 	filter := b.Begin(attrFilter)
 	b.Bytes(attrFilterOrigFlags, binary.NativeEndian.AppendUint32(nil, filterByProtocol))
 	b.End(filter)
+	if protocol != state.UDP {
+		b.Uint32(nl.CTA_STATUS, 0)
+		b.Uint32(attrStatusMask, statusSeenReply)
+	}
 	return b.Attrs()
 }
 
-func parseFlow(entry nfnetlink.Attrs) (f flow, isUDP bool) {
-	original := entry.Get(nl.CTA_TUPLE_ORIG)
+func parseFlow(entry nfnetlink.Attrs) (f flow, whole bool) {
+	original, status := entry.Get(nl.CTA_TUPLE_ORIG), entry.Get(nl.CTA_STATUS)
+	f.protocol = state.Protocol(original.Get(nl.CTA_TUPLE_PROTO).Get(nl.CTA_PROTO_NUM).Uint32())
+	f.answered = status.Uint32()&statusSeenReply != 0
 	f.origSrc, f.origDst = tupleEnds(original)
 	f.replySrc, _ = tupleEnds(entry.Get(nl.CTA_TUPLE_REPLY))
-	return f, original.Get(nl.CTA_TUPLE_PROTO).Get(nl.CTA_PROTO_NUM).Uint32() == uint32(state.UDP) && f.origDst.IsValid() && f.replySrc.IsValid()
+	return f, status != nil && f.origDst.IsValid() && f.replySrc.IsValid()
 }
 
 func tupleEnds(tuple nfnetlink.Attrs) (source, destination netip.AddrPort) {

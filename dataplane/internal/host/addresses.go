@@ -46,6 +46,13 @@ func Addresses() ([]netip.Addr, error) {
 	return slices.Compact(own), err
 }
 
+// IsLocal reports whether the kernel delivers an address to this machine. A route
+// of the type local does that for addresses that no link has.
+func IsLocal(addr netip.Addr) bool {
+	routes, _ := netlink.RouteGet(addr.AsSlice()) // an address without a route is an error
+	return len(routes) > 0 && routes[0].Type == unix.RTN_LOCAL
+}
+
 func counts(addr netip.Addr) bool {
 	return addr.IsValid() && !addr.IsLoopback() && (addr.Is4() || !addr.IsLinkLocalUnicast())
 }

@@ -1,0 +1,125 @@
+//go:build integration
+
+package conntrack
+
+import (
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend/backendtest"
+	"github.com/switchyard-proxy/switchyard/internal/state"
+	"github.com/switchyard-proxy/switchyard/test/lab/netns"
+)
+
+func TestMain(m *testing.M) { netns.Main(m) }
+
+// insert puts TCP or SCTP entries into the table of the calling thread's namespace.
+func insert(t testing.TB, entries ...flow) {
+	t.Helper()
+	var lines strings.Builder
+	for _, f := range entries {
+		fmt.Fprintf(&lines, "-I -t 600 -p %s -s %s --sport %d -d %s --dport %d -r %s --reply-port-src %d -q %[2]s --reply-port-dst %[3]d",
+			f.protocol, f.origSrc.Addr(), f.origSrc.Port(), f.origDst.Addr(), f.origDst.Port(), f.replySrc.Addr(), f.replySrc.Port())
+		if f.protocol == state.SCTP {
+			lines.WriteString(" --orig-vtag 1 --reply-vtag 1")
+		}
+		if f.answered {
+			lines.WriteString(" --state ESTABLISHED -u SEEN_REPLY\n")
+		} else {
+			lines.WriteString(" --state NONE\n")
+		}
+	}
+	path := filepath.Join(t.TempDir(), "entries")
+	if err := os.WriteFile(path, []byte(lines.String()), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	backendtest.Command(t, "conntrack", "--load-file", path)
+}
+
+// The conformance suite judges the common cases by packets. These need SCTP, a restart or a repair.
+func TestWhichUnansweredEntriesAreDeleted(t *testing.T) {
+	clusterIP, removed, kept, foreign := at("10.96.0.1:80"), at("10.128.0.1:8080"), at("10.128.0.2:8080"), at("10.128.0.3:8080")
+	routed, lost, elsewhere := at("192.0.2.1:30000"), at("192.0.2.2:30000"), at("192.0.2.3:30000")
+	for _, protocol := range []state.Protocol{state.TCP, state.SCTP} {
+		backedBy := func(endpoints ...netip.AddrPort) *state.Service {
+			return &state.Service{Name: "a/web", Ports: []state.Port{{Protocol: protocol, Cluster: endpoints, Frontends: []state.Frontend{
+				{Socket: state.Socket{Addr: clusterIP.Addr(), Protocol: protocol, Port: clusterIP.Port()}},
+				{Kind: state.NodePort, Socket: state.Socket{Addr: netip.IPv4Unspecified(), Protocol: protocol, Port: routed.Port()}},
+			}}}}
+		}
+		c := NewCleaner(backendtest.Settings(state.IPv4))
+		node := backend.Node{NodePortsEverywhere: true, NodePortAddrs: []netip.Addr{lost.Addr()}}
+		type entry struct {
+			dialled, reached netip.AddrPort
+			answered, stays  bool
+		}
+		sourcePort := uint16(40000)
+		expect := func(when string, entries ...entry) {
+			var all []flow
+			for _, e := range entries {
+				sourcePort++
+				all = append(all, flow{protocol, netip.AddrPortFrom(netip.MustParseAddr("10.0.0.1"), sourcePort), e.dialled, e.reached, e.answered})
+			}
+			insert(t, all...)
+			if !c.scanUnanswered(time.Now().Add(inFlightTime)) || len(c.reroutes) > 0 {
+				t.Errorf("%s: the scan failed, or left %v", when, c.reroutes)
+			}
+			table := backendtest.Command(t, "conntrack", "--dump")
+			for i, e := range entries {
+				if stays := strings.Contains(table, fmt.Sprintf("sport=%d ", all[i].origSrc.Port())); stays != e.stays {
+					t.Errorf("%s: %v stays: %t, want %t", when, all[i], stays, e.stays)
+				}
+			}
+		}
+		backendtest.Inside(t, func() {
+			backendtest.Command(t, "ip", "route", "add", "local", routed.Addr().String(), "dev", "lo")
+			c.Inherit(backedBy(removed, kept))
+			c.Changed(node, backendtest.Created(backedBy(kept)))
+			expect("after a restart",
+				entry{dialled: clusterIP, reached: removed}, entry{dialled: routed, reached: removed},
+				entry{dialled: clusterIP, reached: clusterIP},
+				entry{dialled: clusterIP, reached: removed, answered: true, stays: true},
+				entry{dialled: clusterIP, reached: clusterIP, answered: true, stays: true},
+				entry{dialled: clusterIP, reached: kept, stays: true}, entry{dialled: clusterIP, reached: foreign, stays: true})
+
+			c.SuspectAll()
+			expect("after a repair",
+				entry{dialled: clusterIP, reached: clusterIP}, entry{dialled: routed, reached: routed},
+				entry{dialled: elsewhere, reached: elsewhere, stays: true}, entry{dialled: foreign, reached: foreign, stays: true})
+
+			c.Changed(node, []backend.Change{{Old: backedBy(kept), New: backedBy(removed)}})
+			c.Changed(node, []backend.Change{{Old: backedBy(removed), New: backedBy(kept)}})
+			expect("after an endpoint has come back", entry{dialled: clusterIP, reached: removed}, entry{dialled: clusterIP, reached: kept, stays: true})
+
+			c.Changed(backend.Node{NodePortsEverywhere: true}, []backend.Change{{Old: backedBy(kept), New: backedBy(kept)}})
+			expect("after the node has lost an address", entry{dialled: lost, reached: kept}, entry{dialled: routed, reached: kept, stays: true})
+		})
+	}
+}
+
+// BenchmarkScan measures a scan for unanswered connections among established ones.
+func BenchmarkScan(b *testing.B) {
+	for _, count := range []int{0, 100_000} {
+		b.Run(fmt.Sprint("established=", count), func(b *testing.B) {
+			established := make([]flow, count)
+			for i := range established {
+				source := netip.AddrFrom4([4]byte{10, byte(i >> 16), byte(i >> 8), byte(i)})
+				established[i] = flow{state.TCP, netip.AddrPortFrom(source, 40000), at("10.96.0.1:80"), at("10.128.0.1:8080"), true}
+			}
+			backendtest.Inside(b, func() {
+				insert(b, established...)
+				for b.Loop() {
+					if deleted, err := deleteFlows(state.IPv4, state.TCP, func(flow) bool { return true }); deleted > 0 || err != nil {
+						b.Fatalf("deleted %d entries: %v", deleted, err)
+					}
+				}
+			})
+		})
+	}
+}
