@@ -70,6 +70,8 @@ func TestExplainGivesEachReason(t *testing.T) {
 	harness.Eventually(t, func() error {
 		return explain(contested.Address.String()).check(well, used(far), "it belongs to Service default/second")
 	})
+	s.Apply(first.BackedBy(near)...)
+	s.Expect(here.Host, contested, harness.Reaches(near))
 
 	explain("service/absent").want(noReply, "does not exist")
 	explain("10.96.99.99:80").want(noReply, "is no Service's address")
