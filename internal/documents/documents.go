@@ -1,5 +1,5 @@
-// Package documents reads YAML and JSON files as people save them. It knows
-// nothing of what is in them.
+// Package documents reads YAML and JSON files as people save them, within limits
+// on size, nesting and aliases. It knows nothing of what is in them.
 package documents
 
 import (
@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"io"
 	"iter"
+	"slices"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
@@ -38,6 +39,7 @@ func Read(content []byte) iter.Seq2[json.RawMessage, error] {
 		// Each of several files that were joined may have brought its own mark.
 		content = bytes.ReplaceAll(content, []byte("\n\ufeff"), []byte("\n"))
 		reader := utilyaml.NewYAMLReader(bufio.NewReader(bytes.NewReader(content)))
+		aliases := aliasBudget(maxAliased.bytes())
 		for number := 1; ; number++ {
 			document, err := reader.Read()
 			if errors.Is(err, io.EOF) {
@@ -45,7 +47,10 @@ func Read(content []byte) iter.Seq2[json.RawMessage, error] {
 			}
 			var values []json.RawMessage
 			if err == nil {
-				values, err = convert(document)
+				values, err = convert(document, &aliases)
+			}
+			if slices.ContainsFunc(values, tooDeep) {
+				values, err = nil, errTooDeep
 			}
 			if err != nil {
 				err = fmt.Errorf("document %d: %w", number, err)
@@ -63,13 +68,16 @@ func Read(content []byte) iter.Seq2[json.RawMessage, error] {
 	}
 }
 
-func convert(document []byte) ([]json.RawMessage, error) {
+func convert(document []byte, aliases *aliasBudget) ([]json.RawMessage, error) {
 	values, jsonErr := splitJSON(document)
 	if jsonErr == nil {
 		return values, nil
 	}
 	// YAML would read the first of several JSON values, and pass over the damage after it.
 	if len(values) == 0 {
+		if err := aliases.spend(document); err != nil {
+			return nil, ownLimit(err)
+		}
 		value, strictErr := yaml.YAMLToJSONStrict(document)
 		if strictErr == nil {
 			return []json.RawMessage{value}, nil
@@ -77,10 +85,10 @@ func convert(document []byte) ([]json.RawMessage, error) {
 		if value, err := yaml.YAMLToJSON(document); err == nil {
 			return []json.RawMessage{value}, RepeatedKeyError{strictErr}
 		} else if !utilyaml.IsJSONBuffer(document) {
-			return nil, err
+			return nil, ownLimit(err)
 		}
 	}
-	return nil, fmt.Errorf("invalid JSON: %w", jsonErr)
+	return nil, ownLimit(fmt.Errorf("invalid JSON: %w", jsonErr))
 }
 
 // splitJSON returns the JSON values that follow one another, up to any error.

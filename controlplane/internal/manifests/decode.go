@@ -17,6 +17,11 @@ import (
 	"github.com/switchyard-proxy/switchyard/internal/documents"
 )
 
+// maxListDepth bounds lists within lists, since each level holds a copy of the one below.
+const maxListDepth = 10
+
+var errNoKind = errors.New("an object has no kind or no apiVersion; is the file cut short?")
+
 // apiObjects is a manifest's objects of the four kinds in use, with the API's defaults applied.
 type apiObjects struct {
 	Services     []*corev1.Service
@@ -33,7 +38,7 @@ func decode(content []byte) (*apiObjects, error) {
 	decoded := &apiObjects{}
 	for document, err := range documents.Read(content) {
 		if err == nil {
-			err = decoded.add(document, metav1.TypeMeta{})
+			err = decoded.add(document, metav1.TypeMeta{}, 0)
 		}
 		if err != nil {
 			return nil, err
@@ -43,7 +48,7 @@ func decode(content []byte) (*apiObjects, error) {
 }
 
 // add takes in one value. The items of a typed list have their type implied.
-func (o *apiObjects) add(value json.RawMessage, implied metav1.TypeMeta) error {
+func (o *apiObjects) add(value json.RawMessage, implied metav1.TypeMeta, listDepth int) error {
 	var head struct {
 		metav1.TypeMeta
 		Items json.RawMessage `json:"items"`
@@ -62,12 +67,15 @@ func (o *apiObjects) add(value json.RawMessage, implied metav1.TypeMeta) error {
 	}
 	kind, version := cmp.Or(head.Kind, implied.Kind), cmp.Or(head.APIVersion, implied.APIVersion)
 	if itemKind, isList := strings.CutSuffix(kind, "List"); isList && len(head.Items) > 0 {
+		if listDepth == maxListDepth {
+			return fmt.Errorf("its lists nest deeper than the limit of %d levels", maxListDepth)
+		}
 		var items []json.RawMessage
 		if err := json.Unmarshal(head.Items, &items); err != nil {
 			return fmt.Errorf("items: %w", err)
 		}
 		for _, item := range items {
-			if err := o.add(item, metav1.TypeMeta{Kind: itemKind, APIVersion: version}); err != nil {
+			if err := o.add(item, metav1.TypeMeta{Kind: itemKind, APIVersion: version}, listDepth+1); err != nil {
 				return err
 			}
 		}
@@ -82,8 +90,25 @@ func (o *apiObjects) add(value json.RawMessage, implied metav1.TypeMeta) error {
 		return decodeInto(&o.Nodes, o, kind, value, completeClusterScoped[*corev1.Node])
 	case "networking.k8s.io/v1 ServiceCIDR":
 		return decodeInto(&o.ServiceCIDRs, o, kind, value, completeClusterScoped[*networkingv1.ServiceCIDR])
+	case "v1 Endpoints":
+		o.passOver(kind, value, "only EndpointSlices are read, so write its addresses as one")
+		return nil
+	case "networking.k8s.io/v1alpha1 ServiceCIDR", "networking.k8s.io/v1beta1 ServiceCIDR":
+		o.passOver(kind, value, "only the apiVersion networking.k8s.io/v1 is read")
+		return nil
 	}
 	return checkOtherKind(kind, version)
+}
+
+// passOver warns of an object that would affect forwarding in a cluster, and does not here.
+func (o *apiObjects) passOver(kind string, value json.RawMessage, why string) {
+	var object metav1.PartialObjectMetadata
+	_ = json.Unmarshal(value, &object) // the warning can do without a name
+	o.Warnings = append(o.Warnings, describe(kind, &object)+": "+why)
+}
+
+func describe(kind string, object metav1.Object) string {
+	return fmt.Sprintf("%s %q", kind, strings.TrimPrefix(object.GetNamespace()+"/"+object.GetName(), "/"))
 }
 
 var (
@@ -96,7 +121,7 @@ var (
 func checkOtherKind(kind, version string) error {
 	switch {
 	case kind == "" || version == "":
-		return errors.New("an object has no kind or no apiVersion; is the file cut short?")
+		return errNoKind
 	case !kindName.MatchString(kind):
 		return fmt.Errorf("%.60q is not the name of a kind", kind)
 	}
@@ -120,7 +145,7 @@ func decodeInto[T any, O interface {
 	if err == nil {
 		warning, err = complete(decoded)
 	}
-	what := fmt.Sprintf("%s %q", kind, strings.TrimPrefix(decoded.GetNamespace()+"/"+decoded.GetName(), "/"))
+	what := describe(kind, decoded)
 	if err != nil {
 		return fmt.Errorf("%s: %w", what, err)
 	}

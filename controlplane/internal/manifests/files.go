@@ -1,9 +1,7 @@
 package manifests
 
 import (
-	"bytes"
 	"errors"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -16,7 +14,15 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
+	"github.com/switchyard-proxy/switchyard/internal/documents"
 	"github.com/switchyard-proxy/switchyard/internal/state"
+)
+
+const (
+	// maxFileSize is several times kubectl's dump of 50,000 Services and their slices.
+	maxFileSize documents.MiB = 1024
+	// maxWarnings keeps such a dump from flooding the log.
+	maxWarnings = 100
 )
 
 // findManifests returns the files to read, sorted, and the folders they may
@@ -40,13 +46,23 @@ func findManifests(root string) (paths, folders []string, _ error) {
 			return err
 		case entry.IsDir():
 			folders = append(folders, path)
-		case !hidden && slices.Contains([]string{".yaml", ".yml", ".json"}, strings.ToLower(filepath.Ext(path))):
+		case hidden:
+		// A link to a folder is not followed, since it could form a loop. It is listed to be warned of.
+		case slices.Contains([]string{".yaml", ".yml", ".json"}, strings.ToLower(filepath.Ext(path))), linksToFolder(path, entry):
 			paths = append(paths, path)
 		}
 		return nil
 	})
 	slices.Sort(paths)
 	return paths, folders, err
+}
+
+func linksToFolder(path string, entry fs.DirEntry) bool {
+	if entry.Type() != fs.ModeSymlink {
+		return false
+	}
+	info, err := os.Stat(path)
+	return err == nil && info.IsDir()
 }
 
 // manifest is one file.
@@ -56,6 +72,10 @@ type manifest struct {
 	read         fs.FileInfo   // the version last read, good or not
 	err          error         // what is wrong with that version
 	missingSince time.Time
+	// named says that --manifests names this very file.
+	named bool
+	// selecting has its Services whose slices a controller would make.
+	selecting []state.Name
 }
 
 func newBatch() objects.Batch {
@@ -78,17 +98,23 @@ func (m *manifest) refresh(agents labels.Selector, log *zap.Logger) bool {
 	previous := m.err
 	decoded, err := m.decode()
 	if m.err = err; err != nil {
-		if previous == nil || previous.Error() != err.Error() {
+		switch {
+		case previous != nil && previous.Error() == err.Error():
+		case m.failure() == nil:
+			log.Warn("A file is passed over", zap.String("file", m.path), zap.String("why", err.Error()))
+		default:
 			log.Error("Cannot use a manifest; its last good state stays", zap.String("file", m.path), zap.Error(err))
 		}
 		return false
 	}
-	for _, warning := range decoded.Warnings {
-		log.Warn("Part of a manifest is ignored", zap.String("file", m.path), zap.String("what", warning))
-	}
-	m.content = newBatch()
+	warnOfEach(log.With(zap.String("file", m.path)), "Part of a manifest is ignored", "what", decoded.Warnings)
+	m.content, m.selecting = newBatch(), nil
 	for _, o := range decoded.Services {
-		m.content.Services[state.NewName(o.Namespace, o.Name)] = objects.NewService(o)
+		name := state.NewName(o.Namespace, o.Name)
+		m.content.Services[name] = objects.NewService(o)
+		if len(o.Spec.Selector) > 0 {
+			m.selecting = append(m.selecting, name)
+		}
 	}
 	for _, o := range decoded.Slices {
 		m.content.Slices[state.NewName(o.Namespace, o.Name)] = objects.NewSlice(o)
@@ -104,10 +130,31 @@ func (m *manifest) refresh(agents labels.Selector, log *zap.Logger) bool {
 	return true
 }
 
+func warnOfEach[S ~string](log *zap.Logger, message, key string, all []S) {
+	for _, one := range all[:min(len(all), maxWarnings)] {
+		log.Warn(message, zap.String(key, string(one)))
+	}
+	if len(all) > maxWarnings {
+		log.Warn(message, zap.Int("more", len(all)-maxWarnings))
+	}
+}
+
+// failure returns what is wrong with the file, unless it is no manifest at all.
+// One that has had objects is a manifest, whatever it has turned into.
+func (m *manifest) failure() error {
+	objectCount := len(m.content.Services) + len(m.content.Slices) + len(m.content.Nodes) + len(m.content.ServiceCIDRs)
+	if _, foreign := errors.AsType[foreignError](m.err); foreign && !m.named && objectCount == 0 {
+		return nil
+	}
+	return m.err
+}
+
 func (m *manifest) decode() (*apiObjects, error) {
 	m.read = nil
-	file, err := os.Open(m.path)
-	if err != nil {
+	file, err := documents.Open(m.path)
+	if errors.Is(err, documents.ErrNotRegular) {
+		return nil, foreignError{err}
+	} else if err != nil {
 		return nil, err
 	}
 	defer file.Close()
@@ -118,7 +165,7 @@ func (m *manifest) decode() (*apiObjects, error) {
 	if openForWriting(file) {
 		return nil, errBeingWritten
 	}
-	content, err := io.ReadAll(file)
+	content, err := documents.ReadAll(file, maxFileSize)
 	if err != nil {
 		return nil, err
 	}
@@ -126,10 +173,7 @@ func (m *manifest) decode() (*apiObjects, error) {
 		return nil, errBeingWritten
 	}
 	m.read = before
-	if len(bytes.TrimSpace(content)) == 0 {
-		return nil, errEmptied
-	}
-	return decode(content)
+	return decodeFile(m.path, content)
 }
 
 func sameVersion(a, b fs.FileInfo) bool {

@@ -17,6 +17,7 @@ import (
 	"go.uber.org/zap"
 	"k8s.io/apimachinery/pkg/labels"
 
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/store"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
@@ -44,12 +45,16 @@ type Source struct {
 	loaded  bool
 	failure atomic.Pointer[error]
 	relists store.Relists
+	// sliceless has the Services that were last found to have a selector and no slice.
+	sliceless map[state.Name]bool
 }
 
 // New returns a source that does nothing until Run. The selector picks the Nodes that should run an agent.
 func New(into *store.Store, path string, agents labels.Selector, log *zap.Logger) (*Source, error) {
-	if _, err := os.Stat(path); err != nil {
+	if info, err := os.Stat(path); err != nil {
 		return nil, fmt.Errorf("reading manifests: %w", err)
+	} else if !info.IsDir() && !info.Mode().IsRegular() {
+		return nil, fmt.Errorf("reading manifests: %s is not a regular file or a folder", path)
 	}
 	m := &Source{store: into, agents: agents, path: filepath.Clean(path), log: log, files: map[string]*manifest{}, relists: make(store.Relists)}
 	m.failure.Store(new(error))
@@ -131,7 +136,7 @@ func (m *Source) scan(watch func(folder string) error) (complete bool) {
 	for _, path := range paths {
 		file := m.files[path]
 		if file == nil {
-			file = &manifest{path: path}
+			file = &manifest{path: path, named: path == m.path}
 			m.files[path] = file
 		}
 		file.missingSince = time.Time{}
@@ -147,8 +152,8 @@ func (m *Source) scan(watch func(folder string) error) (complete bool) {
 				delete(m.files, path)
 				changed = true
 			}
-		} else if failure == nil && file.err != nil {
-			failure = fmt.Errorf("%s: %w", path, file.err)
+		} else if err := file.failure(); failure == nil && err != nil {
+			failure = fmt.Errorf("%s: %w", path, err)
 		}
 	}
 	m.failure.Store(&failure)
@@ -171,5 +176,26 @@ func (m *Source) load() {
 		maps.Copy(all.Nodes, file.Nodes)
 		maps.Copy(all.ServiceCIDRs, file.ServiceCIDRs)
 	}
+	m.warnOfSliceless(all)
 	m.store.ReplaceAll(all)
+}
+
+// warnOfSliceless names, once, each Service that counts on a controller for its endpoints.
+func (m *Source) warnOfSliceless(all objects.Batch) {
+	sliceless := map[state.Name]bool{}
+	for _, file := range m.files {
+		for _, name := range file.selecting {
+			if all.Services[name] != nil {
+				sliceless[name] = true
+			}
+		}
+	}
+	for _, slice := range all.Slices {
+		if slice != nil {
+			delete(sliceless, slice.Service)
+		}
+	}
+	fresh := slices.DeleteFunc(slices.Sorted(maps.Keys(sliceless)), func(name state.Name) bool { return m.sliceless[name] })
+	warnOfEach(m.log, "A Service's selector is ignored, and it has no endpoints; write an EndpointSlice for it", "service", fresh)
+	m.sliceless = sliceless
 }

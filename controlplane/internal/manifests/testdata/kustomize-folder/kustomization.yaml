@@ -1,0 +1,2 @@
+# kustomize needs no kind or apiVersion here.
+resources: [shop.yaml]
