@@ -106,6 +106,10 @@ type Config struct {
 	NodePortCIDRs      []netip.Prefix
 	NodePortsOnPrimary bool
 
+	// IgnoreExternalIPs leaves Services' external IPs unforwarded, as kube-proxy
+	// does with AllowServiceExternalIPs=false. Load-balancer IPs are not affected.
+	IgnoreExternalIPs bool
+
 	// SyncPeriod is the least time between audits of the kernel. A change that has
 	// waited for twice as long makes the node unhealthy.
 	SyncPeriod time.Duration

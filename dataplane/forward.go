@@ -63,7 +63,7 @@ func (a *agent) forward(ctx context.Context) error {
 		ports := health.NewPorts(f.Family, checker.Healthy, a.reportDue.Raise)
 		defer ports.Close()
 		reconciler := reconcile.New(desiredState, reconcile.Options{
-			Family: f.Family, Backend: f.Backend, Traits: a.mode.Traits,
+			Family: f.Family, Backend: f.Backend, Traits: a.mode.Traits, IgnoreExternalIPs: a.IgnoreExternalIPs,
 			NodeSource: a.nodeSettings(backends), Flows: flows, HealthPorts: ports, KubeProxyRunning: a.kubeProxy.Running,
 			SyncPeriod: a.SyncPeriod, MinSyncPeriod: a.MinSyncPeriod, RepairDrift: a.RepairDrift, Log: f.Log, Metrics: f.Metrics,
 		})

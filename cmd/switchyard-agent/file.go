@@ -1,21 +1,16 @@
 package main
 
 import (
-	"bytes"
 	"cmp"
-	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
 	"net/netip"
 	"os"
-	"reflect"
 	"slices"
 	"strings"
-	"time"
 
-	"go.uber.org/zap"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	kubeproxy "k8s.io/kube-proxy/config/v1alpha1"
 	strictjson "sigs.k8s.io/json"
@@ -23,7 +18,6 @@ import (
 
 	"github.com/switchyard-proxy/switchyard/dataplane"
 	"github.com/switchyard-proxy/switchyard/internal/documents"
-	"github.com/switchyard-proxy/switchyard/internal/pause"
 )
 
 var fileType = metav1.TypeMeta{APIVersion: kubeproxy.SchemeGroupVersion.String(), Kind: "KubeProxyConfiguration"}
@@ -97,8 +91,12 @@ func locateError(path []string, value json.RawMessage) error {
 	if err == nil {
 		return nil
 	}
+	// No field lies deeper than this, and each level copies all those below it.
+	const maxPath = 4
 	var fields map[string]json.RawMessage
-	_ = json.Unmarshal(value, &fields) // any other value has none
+	if len(path) < maxPath {
+		_ = json.Unmarshal(value, &fields) // any other value has none
+	}
 	for _, key := range slices.Sorted(maps.Keys(fields)) {
 		if inner := locateError(append(path, key), fields[key]); inner != nil {
 			return inner
@@ -114,27 +112,6 @@ func writeFile(path string, c *kubeproxy.KubeProxyConfiguration) error {
 	}
 	if err != nil {
 		return fmt.Errorf("--write-config-to: %w", err)
-	}
-	return nil
-}
-
-var errFileChanged = errors.New("the configuration file has changed; exiting to be restarted, with the rules left in place")
-
-// awaitNewFile returns errFileChanged once the file says something else that is
-// valid. It polls, because a ConfigMap is updated by swapping a link further up.
-func (o *options) awaitNewFile(ctx context.Context, current settings, log *zap.Logger) error {
-	for seen := current.file; pause.For(ctx, time.Second); {
-		content, err := os.ReadFile(o.configFile)
-		if err != nil || bytes.Equal(content, seen) {
-			continue
-		}
-		seen = content
-		// Restarting into a broken file would stop every node from following changes.
-		if next, err := o.resolve(); err != nil {
-			log.Error("The configuration file has changed and is not valid; carrying on with the old one", zap.Error(err))
-		} else if !reflect.DeepEqual(next.proxy, current.proxy) {
-			return errFileChanged
-		}
 	}
 	return nil
 }

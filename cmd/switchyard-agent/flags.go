@@ -16,6 +16,11 @@ import (
 // an older agent ignores an unknown variable and refuses an unknown flag.
 const awaitVariable = "SWITCHYARD_AWAIT_KUBE_PROXY"
 
+// externalIPsGate is the one feature gate of kube-proxy's that has an effect.
+const externalIPsGate = "AllowServiceExternalIPs"
+
+const defaultHealthzPort, defaultMetricsPort = 10256, 10249
+
 // options is what the command line says.
 type options struct {
 	// agent has the settings that kube-proxy's file has no field for.
@@ -25,6 +30,8 @@ type options struct {
 	fielded *pflag.FlagSet
 	// idle has the flags of kube-proxy that mean nothing here.
 	idle *pflag.FlagSet
+	// gates count beside a file too, so that one which closes a hole is never lost.
+	gates map[string]bool
 
 	configFile, writeConfigTo string
 	cleanup, initOnly         bool
@@ -56,7 +63,9 @@ func (o *options) addTo(f *pflag.FlagSet) {
 	f.StringVar(&a.IPTables.Variant, "iptables-variant", a.IPTables.Variant, "nft, legacy, or auto for the one that the kubelet uses.")
 
 	f.StringVar(&o.configFile, "config", "", "A KubeProxyConfiguration file. It replaces every flag that it has a field for, "+
-		"except --hostname-override and the logging flags. When it changes the agent exits, to be restarted.")
+		"except --hostname-override, --feature-gates and the logging flags. When it changes the agent exits, to be restarted.")
+	f.Var(cliflag.NewMapStringBool(&o.gates), "feature-gates", "kube-proxy's feature gates, as NAME=true or NAME=false. "+
+		"With "+externalIPsGate+"=false, Services' external IPs are not forwarded. No other gate has an effect.")
 	f.StringVar(&o.writeConfigTo, "write-config-to", "", "Write the configuration to this file and exit.")
 	f.BoolVar(&o.cleanup, "cleanup", false, "Remove Switchyard's rules of every mode, and its checkpoint, and exit. Services stop working unless another proxy runs.")
 	f.BoolVar(&o.cleanup, "cleanup-iptables", false, "The old name of --cleanup.")
@@ -64,8 +73,8 @@ func (o *options) addTo(f *pflag.FlagSet) {
 		"The default comes from $"+awaitVariable+".")
 	o.awaitKubeProxy = f.Lookup("await-kube-proxy")
 	f.BoolVar(&o.initOnly, "init-only", false, "Check the host, set its sysctls and exit. After that the agent needs no full privileges.")
-	f.Uint16Var(&o.healthzPort, "healthz-port", 10256, "The port if --healthz-bind-address has none; 0 for no server.")
-	f.Uint16Var(&o.metricsPort, "metrics-port", 10249, "The port if --metrics-bind-address has none; 0 for no server.")
+	f.Uint16Var(&o.healthzPort, "healthz-port", defaultHealthzPort, "The port if --healthz-bind-address has none; 0 for no server.")
+	f.Uint16Var(&o.metricsPort, "metrics-port", defaultMetricsPort, "The port if --metrics-bind-address has none; 0 for no server.")
 	for _, old := range []string{"cleanup-iptables", "healthz-port", "metrics-port"} {
 		f.Lookup(old).Hidden = true
 	}
@@ -150,7 +159,6 @@ func idleFlags() *pflag.FlagSet {
 	f.Duration("log-flush-frequency", 0, "")
 	f.Int32("kube-api-burst", 0, "")
 	f.Float32("kube-api-qps", 0, "")
-	f.Var(cliflag.NewMapStringBool(new(map[string]bool)), "feature-gates", "")
 	f.VisitAll(func(flag *pflag.Flag) { flag.Hidden = true })
 	return f
 }

@@ -13,6 +13,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/switchyard-proxy/switchyard/dataplane"
+	"github.com/switchyard-proxy/switchyard/internal/documents"
 	"github.com/switchyard-proxy/switchyard/internal/program"
 )
 
@@ -33,7 +34,8 @@ func main() {
 }
 
 func run(ctx context.Context, o *options) error {
-	s, err := o.resolve()
+	file := o.readFile(ctx, documents.OpenFileOrPipe)
+	s, err := o.resolve(file)
 	if err != nil {
 		return err
 	}
@@ -60,8 +62,8 @@ func run(ctx context.Context, o *options) error {
 	}
 	ctx, end := context.WithCancelCause(ctx)
 	defer end(nil)
-	if o.configFile != "" {
-		go func() { end(o.awaitNewFile(ctx, s, log)) }()
+	if o.configFile != "" && !file.piped {
+		go func() { end(o.awaitNewFile(ctx, file, s, log)) }()
 	}
 	if err := dataplane.Run(ctx, s.agent); err != nil {
 		return err

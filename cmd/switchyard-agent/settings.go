@@ -10,7 +10,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/spf13/pflag"
 	kubeproxy "k8s.io/kube-proxy/config/v1alpha1"
@@ -23,44 +22,32 @@ import (
 type settings struct {
 	agent    dataplane.Config
 	proxy    *kubeproxy.KubeProxyConfiguration
-	file     []byte
 	warnings []string
 }
 
-func (o *options) resolve() (settings, error) {
-	s, err := o.combine()
+func (o *options) resolve(file source) (settings, error) {
+	s, err := o.combine(file)
 	if err == nil || !o.cleanup || o.configFile == "" {
 		return s, err
 	}
 	// A bad file may be the very reason for a rollback, so it must not stop the clean-up.
 	flagsOnly := *o
 	flagsOnly.configFile = ""
-	s, flagsErr := flagsOnly.combine()
+	s, flagsErr := flagsOnly.combine(source{})
 	s.warnings = append(s.warnings, fmt.Sprintf("Cleaning up without the configuration file: %v", err))
 	return s, flagsErr
 }
 
-func (o *options) combine() (settings, error) {
+func (o *options) combine(file source) (settings, error) {
 	s := settings{agent: o.agent, proxy: o.proxy.DeepCopy()}
-	var idle []string
-	o.idle.VisitAll(func(flag *pflag.Flag) {
-		if flag.Changed {
-			idle = append(idle, "--"+flag.Name)
-		}
-	})
 	if o.configFile == "" {
 		// nftables mode has no flags of its own, and none at all for the bit.
 		from, to := s.proxy.IPTables, &s.proxy.NFTables
 		to.MasqueradeAll, to.SyncPeriod, to.MinSyncPeriod = from.MasqueradeAll, from.SyncPeriod, from.MinSyncPeriod
-		if s.proxy.Mode == kubeproxy.ProxyMode(dataplane.NFTables) && *from.MasqueradeBit != *to.MasqueradeBit {
-			s.warnings = append(s.warnings, "--iptables-masquerade-bit is ignored in nftables mode, as by kube-proxy; set nftables.masqueradeBit in --config")
-		}
-	} else if err := s.load(o); err != nil {
+	} else if err := s.load(o, file); err != nil {
 		return s, fmt.Errorf("--config %s: %w", o.configFile, err)
 	}
-	if idle = append(idle, idleFields(s.proxy)...); len(idle) > 0 {
-		s.warnings = append(s.warnings, "These settings of kube-proxy mean nothing to Switchyard, and are ignored: "+strings.Join(idle, ", "))
-	}
+	s.addGates(o.gates)
 	switch {
 	case o.cleanup && o.initOnly:
 		return s, errors.New("--cleanup and --init-only cannot go together")
@@ -81,15 +68,16 @@ func (o *options) combine() (settings, error) {
 	if err != nil && o.configFile != "" {
 		return s, fmt.Errorf("--config %s (a field is named by its flag): %w", o.configFile, err)
 	}
+	s.warnings = append(s.warnings, s.ignored(o)...)
 	return s, err
 }
 
 // load replaces the fielded flags by the file, as kube-proxy does.
-func (s *settings) load(o *options) (err error) {
-	if s.file, err = os.ReadFile(o.configFile); err != nil {
-		return err
+func (s *settings) load(o *options, file source) (err error) {
+	if file.err != nil {
+		return file.err
 	}
-	if s.proxy, s.warnings, err = decodeFile(s.file); err != nil {
+	if s.proxy, s.warnings, err = decodeFile(file.content); err != nil {
 		return err
 	}
 	fromFile := fieldedFlags(s.proxy)
@@ -112,28 +100,23 @@ func (s *settings) load(o *options) (err error) {
 	return err
 }
 
-// idleFields names the fields without a meaning here that differ from kube-proxy's defaults.
-func idleFields(c *kubeproxy.KubeProxyConfiguration) (names []string) {
-	client := c.ClientConnection
-	for name, set := range map[string]bool{
-		"clientConnection.qps":                client.QPS != 0 && client.QPS != 5,
-		"clientConnection.burst":              client.Burst != 0 && client.Burst != 10,
-		"clientConnection.contentType":        client.ContentType != "" && client.ContentType != "application/vnd.kubernetes.protobuf",
-		"clientConnection.acceptContentTypes": client.AcceptContentTypes != "",
-		"configSyncPeriod":                    c.ConfigSyncPeriod.Duration != 0 && c.ConfigSyncPeriod.Duration != 15*time.Minute,
-		"featureGates":                        len(c.FeatureGates) > 0,
-		"logging.vmodule":                     len(c.Logging.VModule) > 0,
-		"logging.options":                     c.Logging.Options.Text.SplitStream || c.Logging.Options.JSON.SplitStream,
-		"portRange":                           c.PortRange != "",
-		"showHiddenMetricsForVersion":         c.ShowHiddenMetricsForVersion != "",
-		"winkernel":                           c.Winkernel != kubeproxy.KubeProxyWinkernelConfiguration{} || c.WindowsRunAsService,
-	} {
-		if set {
-			names = append(names, name)
+// addGates lays --feature-gates over the file's. If either turns external IPs off, they are off.
+func (s *settings) addGates(gates map[string]bool) {
+	for gate, on := range gates {
+		if s.proxy.FeatureGates == nil {
+			s.proxy.FeatureGates = map[string]bool{}
+		}
+		if gate == externalIPsGate && on && !allowsExternalIPs(s.proxy) {
+			s.warnings = append(s.warnings, "--feature-gates="+gate+"=true is ignored: --config turns that gate off")
+		} else {
+			s.proxy.FeatureGates[gate] = on
 		}
 	}
-	slices.Sort(names)
-	return names
+}
+
+func allowsExternalIPs(c *kubeproxy.KubeProxyConfiguration) bool {
+	on, given := c.FeatureGates[externalIPsGate]
+	return on || !given
 }
 
 // translate fills the agent's configuration from kube-proxy's.
@@ -155,6 +138,7 @@ func (s *settings) translate(o *options) error {
 	if a.DetectLocal == dataplane.InterfaceNamePrefix {
 		a.PodInterface = p.DetectLocal.InterfaceNamePrefix
 	}
+	a.IgnoreExternalIPs = !allowsExternalIPs(p)
 	a.IPTables.LocalhostNodePorts = *p.IPTables.LocalhostNodePorts
 	a.IPVS = dataplane.IPVSConfig{
 		Scheduler: p.IPVS.Scheduler, StrictARP: p.IPVS.StrictARP,

@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/switchyard-proxy/switchyard/dataplane"
+	"github.com/switchyard-proxy/switchyard/internal/documents"
 )
 
 const head = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n"
@@ -31,7 +32,7 @@ func resolve(t *testing.T, line, file string) (settings, error) {
 	if err := flags.Parse(args); err != nil {
 		return settings{}, err
 	}
-	return o.resolve()
+	return o.resolve(o.readFile(t.Context(), documents.OpenFileOrPipe))
 }
 
 func mustResolve(t *testing.T, line, file string) settings {
@@ -118,7 +119,7 @@ func TestABadFileDoesNotStopTheCleanup(t *testing.T) {
 
 func TestWhatIsIgnoredGetsOneWarning(t *testing.T) {
 	for _, c := range []struct{ line, file, want string }{
-		{"--kube-api-qps=9 --feature-gates=Some=true", "", "--feature-gates, --kube-api-qps"},
+		{"--kube-api-qps=9 --feature-gates=Some=true", "", "--kube-api-qps, the feature gate Some=true"},
 		{"", head + "portRange: 1-2", "portRange"},
 		{"", head + "clusterCidr: 10.0.0.0/8", `unknown field "clusterCidr"`},
 		{"", head + "mode: ipvs\nmode: nftables", `"mode" already set`},

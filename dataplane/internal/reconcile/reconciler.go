@@ -97,6 +97,8 @@ type Options struct {
 	SyncPeriod, MinSyncPeriod time.Duration
 	// RepairDrift turns audits on.
 	RepairDrift bool
+	// IgnoreExternalIPs keeps Services' external IPs from the back end and from Flows.
+	IgnoreExternalIPs bool
 
 	Log     *zap.Logger
 	Metrics prometheus.Registerer

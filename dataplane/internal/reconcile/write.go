@@ -3,6 +3,7 @@ package reconcile
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
@@ -27,7 +28,7 @@ func (r *Reconciler) stage(batch desired.Batch) (full bool, err error) {
 	full, err = r.refreshNode(batch)
 	changes := make([]backend.Change, 0, len(batch.Services))
 	for name, stack := range batch.Services {
-		service, unreadable := stack.Resolve(r.Family)
+		service, unreadable := r.resolve(stack)
 		if unreadable != nil {
 			r.isolate(name, unreadable)
 		} else if i := r.isolated[name]; i != nil {
@@ -51,6 +52,19 @@ func (r *Reconciler) stage(batch desired.Batch) (full bool, err error) {
 		r.escalate(dirty)
 	}
 	return full, err
+}
+
+// resolve returns a Service as this node forwards it, or nil if it does not exist in this family.
+func (r *Reconciler) resolve(stack state.Stack) (*state.Service, error) {
+	service, err := stack.Resolve(r.Family)
+	if service != nil && r.IgnoreExternalIPs {
+		service.ExternalIPs = nil
+		for i := range service.Ports {
+			port := &service.Ports[i]
+			port.Frontends = slices.DeleteFunc(port.Frontends, func(f state.Frontend) bool { return f.Kind == state.ExternalIP })
+		}
+	}
+	return service, err
 }
 
 // nodeInfo is the node as the back end has been told of it.
