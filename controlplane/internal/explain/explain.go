@@ -82,6 +82,10 @@ func (c Case) frontend(service *state.Service, port *state.Port, f state.Fronten
 		Kind: f.Kind.String(), Address: f.Address(), Protocol: f.Protocol.Proto(), Family: family.String(), PortName: port.Name,
 	}
 	t := table{service: service, port: port, frontend: f, node: c.Answer.GetKernel(), held: c.Node != nil && slices.Contains(c.Node.AllAddrs, f.Addr)}
+	if f.Kind == state.ExternalIP && t.node.GetIgnoresExternalIps() {
+		out.Withheld = "the node's agent has the feature gate AllowServiceExternalIPs=false"
+		return out
+	}
 	if !slices.Contains(port.Frontends, f) {
 		out.Withheld = c.whyInConflict(f)
 	} else if t.node.GetMode() != "" && t.node.GetError() == "" {

@@ -37,6 +37,7 @@ func (r *Reporter) readKernel(ctx context.Context, name state.Name) *pb.KernelRe
 	for _, reconciler := range r.Reconcilers {
 		differences, node, err := reconciler.Compare(ctx, name)
 		errs = append(errs, err)
+		reading.IgnoresExternalIps = reconciler.IgnoreExternalIPs
 		if node.Pods.Exists() {
 			reading.DetectsPods = append(reading.DetectsPods, reconciler.Family.String())
 		}

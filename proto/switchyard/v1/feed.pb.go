@@ -1484,8 +1484,10 @@ type KernelReading struct {
 	// The sum of the digests of the Service's entries in the view that the kernel
 	// was compared with.
 	ServiceDigest []byte `protobuf:"bytes,6,opt,name=service_digest,json=serviceDigest,proto3" json:"service_digest,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	// The agent forwards no external IP.
+	IgnoresExternalIps bool `protobuf:"varint,7,opt,name=ignores_external_ips,json=ignoresExternalIps,proto3" json:"ignores_external_ips,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
 }
 
 func (x *KernelReading) Reset() {
@@ -1558,6 +1560,13 @@ func (x *KernelReading) GetServiceDigest() []byte {
 		return x.ServiceDigest
 	}
 	return nil
+}
+
+func (x *KernelReading) GetIgnoresExternalIps() bool {
+	if x != nil {
+		return x.IgnoresExternalIps
+	}
+	return false
 }
 
 var File_switchyard_v1_feed_proto protoreflect.FileDescriptor
@@ -1667,14 +1676,15 @@ const file_switchyard_v1_feed_proto_rawDesc = "" +
 	"\x06Answer\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x1a\n" +
 	"\bisolated\x18\x02 \x01(\tR\bisolated\x124\n" +
-	"\x06kernel\x18\x03 \x01(\v2\x1c.switchyard.v1.KernelReadingR\x06kernel\"\xcc\x01\n" +
+	"\x06kernel\x18\x03 \x01(\v2\x1c.switchyard.v1.KernelReadingR\x06kernel\"\xfe\x01\n" +
 	"\rKernelReading\x12 \n" +
 	"\vdifferences\x18\x01 \x03(\tR\vdifferences\x12\x14\n" +
 	"\x05error\x18\x02 \x01(\tR\x05error\x12\x12\n" +
 	"\x04mode\x18\x03 \x01(\tR\x04mode\x12%\n" +
 	"\x0emasquerade_all\x18\x04 \x01(\bR\rmasqueradeAll\x12!\n" +
 	"\fdetects_pods\x18\x05 \x03(\tR\vdetectsPods\x12%\n" +
-	"\x0eservice_digest\x18\x06 \x01(\fR\rserviceDigest*Q\n" +
+	"\x0eservice_digest\x18\x06 \x01(\fR\rserviceDigest\x120\n" +
+	"\x14ignores_external_ips\x18\a \x01(\bR\x12ignoresExternalIps*Q\n" +
 	"\x05Layer\x12\x15\n" +
 	"\x11LAYER_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rLAYER_CLUSTER\x10\x01\x12\x0e\n" +
