@@ -58,6 +58,8 @@ type Monitor struct {
 	tracker tracker
 	removal *removal // only in the phase stopped
 	warned  bool     // of a removal that failed
+
+	warnedOfCalico bool
 }
 
 type published struct {
@@ -179,6 +181,9 @@ func (m *Monitor) hasRules(thorough bool) (bool, error) {
 
 func (m *Monitor) update(o observation) {
 	m.tracker.observe(o)
+	if m.tracker.phase != absent {
+		m.warnOfCalico()
+	}
 	old := m.published.Load()
 	if m.tracker.Status == old.Status {
 		return
