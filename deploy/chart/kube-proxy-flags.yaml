@@ -12,6 +12,7 @@ conntrack-tcp-timeout-established: {type: string, fields: [conntrack.tcpEstablis
 conntrack-udp-timeout: {type: string, fields: [conntrack.udpTimeout]}
 conntrack-udp-timeout-stream: {type: string, fields: [conntrack.udpStreamTimeout]}
 detect-local-mode: {type: string, fields: [detectLocalMode]}
+feature-gates: {type: gates, fields: [featureGates]}
 healthz-bind-address: {type: listener, fields: [healthzBindAddress]}
 iptables-localhost-nodeports: {type: bool, fields: [iptables.localhostNodePorts]}
 iptables-masquerade-bit: {type: int, fields: [iptables.masqueradeBit]}
@@ -46,7 +47,6 @@ hostname-override: {type: string}
 
 boot-id-file: {type: string}
 config-sync-period: {type: string}
-feature-gates: {type: string}
 kube-api-burst: {type: int}
 kube-api-content-type: {type: string}
 kube-api-qps: {type: string}

@@ -95,6 +95,9 @@ func TestChartInheritsFromKubeProxy(t *testing.T) {
 	t.Run("unreadable settings", func(t *testing.T) { expectUnreadableSettingsToFail(t, api) })
 	t.Run("unusable addresses", func(t *testing.T) { expectUnusableAddressesToFail(t, api) })
 	t.Run("every flag", func(t *testing.T) { expectEveryFlagToMeanTheSame(t, api) })
+	t.Run("feature gates", func(t *testing.T) { expectFeatureGatesToBeInherited(t, api) })
+	t.Run("change of mode", func(t *testing.T) { expectAChangeOfModeToNameWhatItDrops(t, api) })
+	t.Run("Calico", func(t *testing.T) { expectAWarningOfCalico(t, api) })
 }
 
 func expectSettingsInUse(t *testing.T, api *apiserver.Server) {

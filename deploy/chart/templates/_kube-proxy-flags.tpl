@@ -93,6 +93,12 @@ result or a "problem", because a problem matters only if the values leave a gap.
       {{- $problem = printf "its flag --%s=%s refers to a variable" $name (join "," $values) }}
     {{- else if eq $flag.type "list" }}
       {{- $value = join "," $values | splitList "," | compact }}
+    {{- else if eq $flag.type "gates" }}
+      {{- $value = dict }}
+      {{- range join "," $values | nospace | splitList "," | compact }}
+        {{- if not (regexMatch `^\w+=(?i:[01tf]|true|false)$` .) }}{{ $problem = $untranslatable }}{{ end }}
+        {{- $_ := regexMatch `=[1tT]` . | set $value (splitList "=" . | first) }}
+      {{- end }}
     {{- else if eq $flag.type "int" }}
       {{- if not (regexMatch `^-?(0|[1-9]\d{0,9})$` $value) }}{{ $problem = $untranslatable }}{{ end }}
       {{- $value = atoi $value }}
