@@ -3,6 +3,7 @@ package streams
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -14,6 +15,8 @@ import (
 // questions are those put to one agent that it has yet to answer.
 type questions struct {
 	toSend chan *pb.Question
+	// owed counts the answers that are due, also to questions that nobody waits for any more.
+	owed atomic.Int64
 
 	mu      sync.Mutex
 	lastID  uint64
@@ -53,6 +56,18 @@ func (q *questions) take(id uint64) chan<- *pb.Answer {
 	return answered
 }
 
+// deliver passes an answer on, and reports whether one was due. It has only one caller at a time.
+func (q *questions) deliver(answer *pb.Answer) (due bool) {
+	if answer == nil || q.owed.Load() == 0 {
+		return false
+	}
+	q.owed.Add(-1)
+	if answered := q.take(answer.GetId()); answered != nil {
+		answered <- answer
+	}
+	return true
+}
+
 // sendQuestion sends a question after every change that has been published.
 func (s *session) sendQuestion(ctx context.Context, question *pb.Question) error {
 	for head := s.service.Feed.Stats().Revision; s.Position() < head; {
@@ -60,5 +75,6 @@ func (s *session) sendQuestion(ctx context.Context, question *pb.Question) error
 			return err
 		}
 	}
+	s.questions.owed.Add(1)
 	return s.send(feed.Encode(&pb.WatchResponse{Question: question}))
 }

@@ -17,7 +17,7 @@ import (
 )
 
 const (
-	// An agent reports at most about once a second. Answers to open questions do not count.
+	// An agent reports at most about once a second. One answer to each question does not count, however late.
 	requestsPerSecond = 50
 	requestBurst      = 200
 )
@@ -31,8 +31,7 @@ func (s *session) receive(ctx context.Context) error {
 		} else if err != nil {
 			return err
 		}
-		if answered := s.questions.take(request.GetAnswer().GetId()); answered != nil {
-			answered <- request.GetAnswer()
+		if s.questions.deliver(request.GetAnswer()) {
 			continue
 		}
 		if !limiter.Allow() {
