@@ -67,13 +67,13 @@ func (c *Client) Replicas(ctx context.Context) ([]string, error) {
 		namespace, name := c.service.Split()
 		// Version 0 lets the API server answer from its cache.
 		query := url.Values{"labelSelector": {"kubernetes.io/service-name=" + name}, "resourceVersion": {"0"}}
-		if err := c.get(ctx, "/apis/discovery.k8s.io/v1/namespaces/"+url.PathEscape(namespace)+"/endpointslices?"+query.Encode(), &list); err != nil {
+		if err := c.get(ctx, "/apis/discovery.k8s.io/v1/namespaces/"+url.PathEscape(namespace)+"/endpointslices?"+query.Encode(), "EndpointSliceList", &list); err != nil {
 			return nil, err
 		}
 		for _, slice := range list.Items {
 			for _, port := range slice.Ports {
 				for _, endpoint := range slice.Endpoints {
-					if len(endpoint.Addresses) > 0 && (port.Name == "grpc" || len(slice.Ports) == 1) {
+					if len(endpoint.Addresses) > 0 && port.Port > 0 && (port.Name == "grpc" || len(slice.Ports) == 1) {
 						addresses = append(addresses, net.JoinHostPort(endpoint.Addresses[0], strconv.Itoa(port.Port)))
 					}
 				}
@@ -92,7 +92,7 @@ func (c *Client) Bundle(ctx context.Context) ([]byte, error) {
 	return c.bundle.get(func() ([]byte, error) {
 		var configMap struct{ Data map[string]string }
 		namespace, name := c.service.Split()
-		err := c.get(ctx, "/api/v1/namespaces/"+url.PathEscape(namespace)+"/configmaps/"+url.PathEscape(name+trust.CASuffix)+"?resourceVersion=0", &configMap)
+		err := c.get(ctx, "/api/v1/namespaces/"+url.PathEscape(namespace)+"/configmaps/"+url.PathEscape(name+trust.CASuffix)+"?resourceVersion=0", "ConfigMap", &configMap)
 		if err == nil && configMap.Data[trust.CAKey] == "" {
 			err = fmt.Errorf("no replica has published it in ConfigMap %s%s yet", c.service, trust.CASuffix)
 		}
@@ -100,7 +100,8 @@ func (c *Client) Bundle(ctx context.Context) ([]byte, error) {
 	})
 }
 
-func (c *Client) get(ctx context.Context, path string, into any) error {
+// get reads an object, which must be of that kind.
+func (c *Client) get(ctx context.Context, path, kind string, into any) error {
 	// The files are read for every request, because tokens and certificates are rotated.
 	server, transport, err := c.connect()
 	if err != nil {
@@ -119,13 +120,23 @@ func (c *Client) get(ctx context.Context, path string, into any) error {
 		return fmt.Errorf("reaching the API server at %s: %w", server, err)
 	}
 	defer response.Body.Close()
-	body := json.NewDecoder(io.LimitReader(response.Body, maxBytes))
-	if response.StatusCode != http.StatusOK {
-		var failure struct{ Message string }
-		_ = body.Decode(&failure)
-		return fmt.Errorf("the API server at %s answers: %s", server, cmp.Or(failure.Message, response.Status))
+	var head struct {
+		Kind, Message string
+		Metadata      struct{ ResourceVersion, Continue string }
 	}
-	return body.Decode(into)
+	body, err := io.ReadAll(io.LimitReader(response.Body, maxBytes))
+	if err == nil {
+		err = json.Unmarshal(body, &head)
+	}
+	switch {
+	case response.StatusCode != http.StatusOK:
+		return fmt.Errorf("the API server at %s answers: %s", server, cmp.Or(head.Message, response.Status))
+	case err != nil:
+		return fmt.Errorf("reading the reply of the API server at %s: %w", server, err)
+	case head.Kind != kind || head.Metadata.ResourceVersion == "" || head.Metadata.Continue != "":
+		return fmt.Errorf("the reply of the API server at %s is no whole %s, and begins %.60q", server, kind, body)
+	}
+	return json.Unmarshal(body, into)
 }
 
 // throttled spaces out reads of the API server. It repeats the last answer when it

@@ -72,14 +72,19 @@ func answer(code int, body string) http.HandlerFunc {
 	return func(w http.ResponseWriter, _ *http.Request) { http.Error(w, body, code) }
 }
 
+// object returns a reply of that kind, with further fields.
+func object(kind, fields string) string {
+	return fmt.Sprintf(`{"kind": %q, "metadata": {"resourceVersion": "1"}, %s}`, kind, fields)
+}
+
 func TestReplicasAreTheGRPCEndpointsOfTheService(t *testing.T) {
 	s := serve(t, func(w http.ResponseWriter, r *http.Request) {
 		if r.URL.Path != "/apis/discovery.k8s.io/v1/namespaces/system/endpointslices" || r.FormValue("labelSelector") != "kubernetes.io/service-name=switchyard" {
 			t.Errorf("the request is for %s", r.URL)
 		}
-		fmt.Fprint(w, `{"items": [
+		fmt.Fprint(w, object("EndpointSliceList", `"items": [
 			{"ports": [{"name": "metrics", "port": 1}, {"name": "grpc", "port": 2}], "endpoints": [{"addresses": ["192.0.2.2"]}, {"addresses": []}]},
-			{"ports": [{"port": 2}], "endpoints": [{"addresses": ["2001:db8::1"]}, {"addresses": ["192.0.2.2"]}]}]}`)
+			{"ports": [{"port": 2}], "endpoints": [{"addresses": ["2001:db8::1"]}, {"addresses": ["192.0.2.2"]}]}]`))
 	})
 	got, err := s.client(t, trusted, "").Replicas(t.Context())
 	if want := []string{"192.0.2.2:2", "[2001:db8::1]:2"}; err != nil || !slices.Equal(got, want) {
@@ -88,7 +93,9 @@ func TestReplicasAreTheGRPCEndpointsOfTheService(t *testing.T) {
 }
 
 func TestTheBundleComesFromTheServicesConfigMap(t *testing.T) {
-	s := serve(t, func(w http.ResponseWriter, r *http.Request) { fmt.Fprintf(w, `{"data": {"ca.crt": %q}}`, r.URL.Path) })
+	s := serve(t, func(w http.ResponseWriter, r *http.Request) {
+		fmt.Fprintf(w, object("ConfigMap", `"data": {"ca.crt": %q}`), r.URL.Path)
+	})
 	got, err := s.client(t, trusted, "").Bundle(t.Context())
 	if err != nil || string(got) != "/api/v1/namespaces/system/configmaps/switchyard-ca" {
 		t.Errorf("got %s, %v", got, err)
@@ -97,20 +104,35 @@ func TestTheBundleComesFromTheServicesConfigMap(t *testing.T) {
 
 func TestAnAnswerThatIsOfNoUseIsAnError(t *testing.T) {
 	for text, handler := range map[string]http.HandlerFunc{
-		"has no endpoints":         answer(http.StatusOK, `{"items": []}`),
+		"has no endpoints":         answer(http.StatusOK, object("EndpointSliceList", `"items": []`)),
 		"answers: not for you":     answer(http.StatusForbidden, `{"message": "not for you"}`),
 		"answers: 502 Bad Gateway": answer(http.StatusBadGateway, "<html>"),
-		"unexpected EOF":           answer(http.StatusOK, `{"padding": "`+strings.Repeat("x", maxBytes)+`"}`),
+		"unexpected end":           answer(http.StatusOK, `{"padding": "`+strings.Repeat("x", maxBytes)+`"}`),
 	} {
 		_, err := serve(t, handler).client(t, trusted, "").Replicas(t.Context())
 		expectError(t, err, text)
 	}
-	_, err := serve(t, answer(http.StatusOK, "{}")).client(t, trusted, "").Bundle(t.Context())
+	_, err := serve(t, answer(http.StatusOK, object("ConfigMap", `"data": {}`))).client(t, trusted, "").Bundle(t.Context())
 	expectError(t, err, "no replica has published it")
 }
 
+func TestAMalformedReplyGivesNoAddresses(t *testing.T) {
+	const items = `"items": [{"ports": [{"port": 2}], "endpoints": [{"addresses": ["192.0.2.2"]}]}]`
+	whole := object("EndpointSliceList", items)
+	for _, body := range []string{
+		"", "{}", "null", "<html>", whole[:len(whole)-1], whole + "<html>",
+		object("Status", `"status": "Success"`), object("PodList", items), object("EndpointSliceList", `"items": null`),
+		`{"kind": "EndpointSliceList", ` + items + "}",
+		strings.Replace(whole, `"1"`, `"1", "continue": "next"`, 1), strings.Replace(whole, `"port": 2`, `"port": null`, 1),
+	} {
+		if got, err := serve(t, answer(http.StatusOK, body)).client(t, trusted, "").Replicas(t.Context()); err == nil {
+			t.Errorf("the reply %s gave %v", body, got)
+		}
+	}
+}
+
 func TestTheServerIsVerifiedAsTheKubeconfigSays(t *testing.T) {
-	s := serve(t, answer(http.StatusOK, "{}"))
+	s := serve(t, answer(http.StatusOK, object("ConfigMap", `"data": {}`)))
 	for cluster, accepted := range map[string]bool{
 		trusted: true,
 		"certificate-authority-data: " + base64.StdEncoding.EncodeToString(s.certificate()): true,
@@ -118,7 +140,7 @@ func TestTheServerIsVerifiedAsTheKubeconfigSays(t *testing.T) {
 		"":                               false,
 		trusted + ", tls-server-name: other.invalid": false,
 	} {
-		err := s.client(t, cluster, "").get(t.Context(), "/", &struct{}{})
+		err := s.client(t, cluster, "").get(t.Context(), "/", "ConfigMap", &struct{}{})
 		if _, refused := errors.AsType[*tls.CertificateVerificationError](err); accepted && err != nil || !accepted && !refused {
 			t.Errorf("with {%.40s}: %v", cluster, err)
 		}
@@ -127,15 +149,15 @@ func TestTheServerIsVerifiedAsTheKubeconfigSays(t *testing.T) {
 
 func TestEachRequestCarriesTheLatestCredentials(t *testing.T) {
 	s := serve(t, func(w http.ResponseWriter, r *http.Request) {
-		fmt.Fprintf(w, `"%s, %d certificate"`, r.Header.Get("Authorization"), len(r.TLS.PeerCertificates))
+		fmt.Fprintf(w, object("Echo", `"text": "%s, %d certificate"`), r.Header.Get("Authorization"), len(r.TLS.PeerCertificates))
 	})
 	c := s.client(t, trusted, "tokenFile: token, client-certificate: tls.crt, client-key: "+filepath.Join(s.dir, "tls.key"))
 	for _, token := range []string{"first", "rotated"} {
 		s.write(t, "token", []byte(token))
-		var seen string
-		must(t, c.get(t.Context(), "/", &seen))
-		if seen != "Bearer "+token+", 1 certificate" {
-			t.Errorf("with the %s token, the server saw %q", token, seen)
+		var seen struct{ Text string }
+		must(t, c.get(t.Context(), "/", "Echo", &seen))
+		if seen.Text != "Bearer "+token+", 1 certificate" {
+			t.Errorf("with the %s token, the server saw %q", token, seen.Text)
 		}
 	}
 }
