@@ -38,6 +38,7 @@ func (c *Config) connect() (_ watch.Options, address string, _ error) {
 	config.AcceptContentTypes = runtime.ContentTypeProtobuf + "," + runtime.ContentTypeJSON
 	// Each kind of request has a limit of its own, so that none can starve another.
 	config.QPS = -1
+	config.Wrap(watch.CheckJSONLists)
 	if options.Client, err = kubernetes.NewForConfig(config); err != nil {
 		return options, "", fmt.Errorf("making a client for %s: %w", config.Host, err)
 	}

@@ -32,6 +32,8 @@ type stallingAPI struct {
 	stalled chan struct{}
 }
 
+var listKinds = map[string]string{"services": "ServiceList", "endpointslices": "EndpointSliceList", "nodes": "NodeList", "servicecidrs": "ServiceCIDRList"}
+
 func (a stallingAPI) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	body, _ := io.ReadAll(r.Body)
 	w.Header().Set("Content-Type", "application/json")
@@ -53,8 +55,8 @@ func (a stallingAPI) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 			a.bundle <- []byte(published.Data[trust.CAKey])
 		}
 		_ = json.NewEncoder(w).Encode(object)
-	case slices.Contains([]string{"services", "endpointslices", "nodes", "servicecidrs"}, resource):
-		fmt.Fprint(w, `{"metadata": {"resourceVersion": "1"}}`)
+	case listKinds[resource] != "":
+		fmt.Fprintf(w, `{"kind": %q, "metadata": {"resourceVersion": "1"}, "items": []}`, listKinds[resource])
 	default:
 		http.NotFound(w, r)
 	}

@@ -39,7 +39,7 @@ func TestAReplicaThatCannotListSlicesServesNothing(t *testing.T) {
 	replica := s.startReplicas(1, gated)[0]
 	s.startAgent()
 	traffic := s.startTraffic()
-	for _, fault := range []gateFault{{holdLists: true}, {forbidLists: true}} {
+	for _, fault := range []gateFault{{holdLists: true}, {listBody: "{}"}, {forbidLists: true}} {
 		replica.gate.set(fault)
 		s.must(replica.Restart())
 		replica.metrics.AwaitAtLeast(2, "switchyard_refused_streams_total", "reason=not_ready")
@@ -336,7 +336,7 @@ func TestChurnAndRestartsCostAgentsAndTheAPIServerLittle(t *testing.T) {
 	s.must(s.API.Process.Kill())
 	s.awaitLog(replica.Process, "Lost contact with the API server")
 	s.must(s.API.Restart(t.Context()))
-	s.awaitLog(replica.Process, "Listing everything again")
+	s.awaitLog(replica.Process, "Contact with the API server is back")
 	const watches = 4 // Services, slices, Nodes and Service ranges
 	s.eventually(func() error {
 		age, err := replica.metrics.Read("switchyard_api_contact_age_seconds")

@@ -11,6 +11,7 @@ import (
 	"net/http/httputil"
 	"net/url"
 	"path"
+	"strconv"
 	"sync"
 	"testing"
 
@@ -43,21 +44,27 @@ type gateFault struct {
 	holdLists, forbidLists bool
 	// expireWatches refuses new watches as too old to resume.
 	expireWatches bool
+	// throttleProbes refuses one probe in four, with 429.
+	throttleProbes bool
+	// listBody, if set, is the reply to listings of slices.
+	listBody string
 }
 
 // request is a kind of request: the verb is list, watch, probe or write.
+// A small read is a probe, and so is a short watch that only checks delivery.
 type request struct{ verb, resource string }
 
 var sliceListing = request{"list", "endpointslices"}
 
 func classify(r *http.Request) request {
 	kind := request{"list", path.Base(r.URL.Path)}
-	switch query := r.URL.Query(); {
+	query := r.URL.Query()
+	switch seconds, _ := strconv.Atoi(query.Get("timeoutSeconds")); {
 	case r.Method != http.MethodGet:
 		kind.verb = "write"
-	case query.Has("watch"):
+	case query.Has("watch") && seconds > 60:
 		kind.verb = "watch"
-	case query.Has("fieldSelector"):
+	case query.Has("watch") || query.Has("fieldSelector") || query.Get("limit") == "1":
 		kind.verb = "probe"
 	}
 	return kind
@@ -79,7 +86,7 @@ func newGate(t *testing.T, host *lab.Host, api *apiserver.Server) *gate {
 	g.relay = &httputil.ReverseProxy{
 		Rewrite: func(r *httputil.ProxyRequest) { r.SetURL(target) }, Transport: transport, FlushInterval: -1, ErrorLog: log.New(io.Discard, "", 0),
 		ModifyResponse: func(response *http.Response) error {
-			if classify(response.Request).verb == "watch" {
+			if response.Request.URL.Query().Has("watch") {
 				response.Body = laggingBody{response.Body, g, response.Request}
 			}
 			return nil
@@ -99,6 +106,7 @@ func (g *gate) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if g.counts[kind]++; kind.verb == "watch" {
 		g.watches[r] = cancel
 	}
+	nth := g.counts[kind]
 	g.mu.Unlock()
 	defer func() {
 		g.mu.Lock()
@@ -111,6 +119,11 @@ func (g *gate) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		refuse(w, http.StatusForbidden, metav1.StatusReasonForbidden)
 	case fault.expireWatches && kind.verb == "watch":
 		refuse(w, http.StatusGone, metav1.StatusReasonExpired)
+	case fault.throttleProbes && kind.verb == "probe" && nth%4 == 0:
+		refuse(w, http.StatusTooManyRequests, metav1.StatusReasonTooManyRequests)
+	case fault.listBody != "" && kind == sliceListing:
+		w.Header().Set("Content-Type", "application/json")
+		_, _ = io.WriteString(w, fault.listBody)
 	default:
 		g.relay.ServeHTTP(w, r.WithContext(ctx))
 	}

@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/signal"
 	"path"
+	"strconv"
 	"sync"
 	"syscall"
 	"testing"
@@ -68,7 +69,7 @@ func (s *stage) embedReplica(config controlplane.Config) *proxy.ControlPlane {
 	}
 }
 
-// spy is a client's transport. It counts watches, and can hold back one resource.
+// spy is a client's transport. It counts lasting watches, and can hold back one resource.
 type spy struct {
 	next    http.RoundTripper
 	delayed string
@@ -100,7 +101,9 @@ func (s *spy) RoundTrip(request *http.Request) (*http.Response, error) {
 		}
 	}
 	response, err := s.next.RoundTrip(request)
-	if err == nil && response.StatusCode == http.StatusOK && request.URL.Query().Has("watch") {
+	// The watches that only check delivery last a few seconds.
+	seconds, _ := strconv.Atoi(request.URL.Query().Get("timeoutSeconds"))
+	if err == nil && response.StatusCode == http.StatusOK && request.URL.Query().Has("watch") && seconds > 60 {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		s.watches[resource]++

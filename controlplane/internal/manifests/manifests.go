@@ -60,7 +60,7 @@ func New(into *store.Store, path string, agents labels.Selector, log *zap.Logger
 func (m *Source) ContactAge() time.Duration { return 0 }
 
 // CatchUp returns at once, because manifests have no order.
-func (m *Source) CatchUp(context.Context, state.Versions) error { return nil }
+func (m *Source) CatchUp(context.Context, string, state.Versions) error { return nil }
 
 // Read has nothing to read: every replica has its own copy of the files.
 func (m *Source) Read(_ context.Context, service state.Name) (store.ConsistentRead, error) {

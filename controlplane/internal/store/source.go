@@ -16,8 +16,8 @@ type Source interface {
 	Run(ctx context.Context)
 	// ContactAge returns how long ago the objects were last known to be current.
 	ContactAge() time.Duration
-	// CatchUp returns nil once what has been published is no older than the versions.
-	CatchUp(ctx context.Context, versions state.Versions) error
+	// CatchUp returns nil once what has been published is no older than the versions that a node has.
+	CatchUp(ctx context.Context, node string, versions state.Versions) error
 	// Read reads one Service and its slices consistently.
 	Read(ctx context.Context, service state.Name) (ConsistentRead, error)
 	// WaitObserved returns nil once what has been published includes the read.

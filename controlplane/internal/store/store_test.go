@@ -64,6 +64,22 @@ func TestAListingThatGoesBackInTimeIsBelieved(t *testing.T) {
 	}
 }
 
+func TestAListingBesideAWatchUndoesNothing(t *testing.T) {
+	s := listedStore(t)
+	expect := func(when, want string) {
+		t.Helper()
+		if _, got := s.ServiceAndSlices("a/web"); len(got) != 1 || got[0].Endpoints[0].Addr.String() != want {
+			t.Errorf("%s: want one slice with %s", when, want)
+		}
+	}
+	put(s, slice("one", 20, "10.0.0.2"))
+	s.SliceTable.Refresh(map[state.Name]Row[objects.Slice]{"a/one": slice("one", 5, "10.0.0.1")}, 10)
+	expect("after an older listing", "10.0.0.2")
+	s.SliceTable.Refresh(map[state.Name]Row[objects.Slice]{"a/two": slice("two", 25, "10.0.0.3")}, 30)
+	put(s, slice("one", 21, "10.0.0.4"))
+	expect("after a newer listing, and an event from before it", "10.0.0.3")
+}
+
 func TestAConsistentReadIsObservedOnlyWithItsDeletions(t *testing.T) {
 	s := listedStore(t)
 	put(s, slice("one", 5, "10.0.0.1"))

@@ -43,7 +43,7 @@ type Row[V any] struct {
 func (t *Table[K, V]) Put(key K, next Row[V], trigger time.Time) {
 	s := t.store
 	s.edit(func() {
-		// A shared informer can replay events that a listing has already covered.
+		// A watch that ran on during a listing brings events that the listing has covered.
 		if next.Version != 0 && next.Version <= t.listedAt {
 			return
 		}
@@ -72,6 +72,30 @@ func (t *Table[K, V]) MarkListed(version uint64) {
 // Replace takes in a listing, whose version may be lower after a restore of etcd.
 func (t *Table[K, V]) Replace(rows map[K]Row[V], version uint64) {
 	t.store.edit(func() { t.replace(rows, version) })
+}
+
+// Refresh takes in a listing that was made beside a running watch. If the watch has
+// passed the listing in the meantime, the table is the newer of the two, and stays.
+func (t *Table[K, V]) Refresh(rows map[K]Row[V], version uint64) {
+	t.store.edit(func() {
+		if version < t.seen {
+			return
+		}
+		// Events wait for the lock, and comparing an object with itself takes no time.
+		for key, next := range rows {
+			if current := t.rows[key]; next.Version != 0 && next.Version == current.Version {
+				rows[key] = current
+			}
+		}
+		t.replace(rows, version)
+	})
+}
+
+// Seen returns the version of the last listing, event or bookmark.
+func (t *Table[K, V]) Seen() uint64 {
+	t.store.mu.Lock()
+	defer t.store.mu.Unlock()
+	return t.seen
 }
 
 func (t *Table[K, V]) replace(rows map[K]Row[V], version uint64) {

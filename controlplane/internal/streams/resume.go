@@ -73,7 +73,7 @@ func (s *session) catchUp(ctx context.Context, versions state.Versions) error {
 		}
 		giveUp(errors.New("it has lost the API server"))
 	})
-	if err := s.service.Source.CatchUp(ctx, versions); err != nil {
+	if err := s.service.Source.CatchUp(ctx, s.hello.GetNode(), versions); err != nil {
 		return s.service.refuse(refusedBehind, codes.FailedPrecondition, "this replica is behind the agent and cannot catch up: %v", cmp.Or(context.Cause(ctx), err))
 	}
 	return nil

@@ -1,38 +1,32 @@
 // Package watch fills the store from the API server, and knows how fresh the
 // store is. It only reads the API, and knows nothing of views or streams.
 //
-// Freshness has two parts. The first is contact. A watch on a dead connection looks
-// like a quiet cluster, so the replica makes a small consistent read every two
-// seconds, and is stale after ten seconds without one. After an interruption, or if
-// the resource version has fallen, it lists everything again. The second is order.
-// An agent says which resource versions it has seen, and CatchUp holds the agent
-// back until this replica has reached them or has listed afresh.
+// Freshness has three parts. The first is contact: a small consistent read must
+// succeed every few seconds (contact.go). The second is delivery: a dead watch looks
+// like a quiet cluster, so each one must be shown to have reached the API server's
+// version (delivery.go). The third is order: an agent says which versions it has
+// seen, and is held back until this replica has reached them or has listed afresh
+// (catchup.go).
 package watch
 
 import (
 	"context"
-	"fmt"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
-	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/client-go/kubernetes"
+	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
+	typednetworkingv1 "k8s.io/client-go/kubernetes/typed/networking/v1"
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
+	"k8s.io/client-go/util/flowcontrol"
 
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/store"
-	"github.com/switchyard-proxy/switchyard/internal/pause"
-)
-
-const (
-	probePeriod  = 2 * time.Second
-	probeTimeout = 5 * time.Second
 )
 
 // Options say how to reach the API server.
@@ -62,25 +56,37 @@ type Source struct {
 func New(into *store.Store, options Options, log *zap.Logger) *Source {
 	client := options.Client
 	newNode := func(node *corev1.Node) *objects.Node { return objects.NewNode(node, options.Agents) }
+	nodes := func(string) typedcorev1.NodeInterface { return client.CoreV1().Nodes() }
+	cidrs := func(string) typednetworkingv1.ServiceCIDRInterface { return client.NetworkingV1().ServiceCIDRs() }
 	s := &Source{
 		store: into, options: options, log: log,
-		services: newReflector("services", objects.ProxiedSelector, client.CoreV1().Services(""), newSink(&into.ServiceTable, objects.NewService), log),
-		slices:   newReflector("endpointslices", objects.ProxiedSelector, client.DiscoveryV1().EndpointSlices(""), newSink(&into.SliceTable, objects.NewSlice), log),
-		nodes:    newReflector("nodes", "", client.CoreV1().Nodes(), newSink(&into.NodeTable, newNode), log),
-		cidrs:    newReflector("servicecidrs", "", client.NetworkingV1().ServiceCIDRs(), newSink(&into.CIDRTable, objects.NewServiceCIDR), log),
+		services: newReflector("services", objects.ProxiedSelector, client.CoreV1().Services, newSink(&into.ServiceTable, objects.NewService), log),
+		slices:   newReflector("endpointslices", objects.ProxiedSelector, client.DiscoveryV1().EndpointSlices, newSink(&into.SliceTable, objects.NewSlice), log),
+		nodes:    newReflector("nodes", "", nodes, newSink(&into.NodeTable, newNode), log),
+		cidrs:    newReflector("servicecidrs", "", cidrs, newSink(&into.CIDRTable, objects.NewServiceCIDR), log),
+	}
+	// client-go's fake is the one client that has no REST client.
+	if restClient, ok := client.CoreV1().RESTClient().(*rest.RESTClient); ok && restClient == nil {
+		for _, r := range s.all() {
+			r.unversioned = true
+		}
 	}
 	s.services.informer, s.slices.informer, s.nodes.informer = options.Services, options.Slices, options.Nodes
 	s.cidrs.optional = true
 	s.contact.Store(new(time.Now()))
 	s.catchUp.wanted = make(chan struct{}, 1)
+	s.catchUp.perNode = flowcontrol.NewBackOff(catchUpPause, maxNodePause)
 	return s
 }
 
 // Run follows the API server until ctx ends. No fault of the API server ends it.
 func (s *Source) Run(ctx context.Context) {
 	var running sync.WaitGroup
-	for _, r := range append(s.versioned(), s.cidrs) {
+	for _, r := range s.all() {
 		running.Go(func() { r.run(ctx) })
+	}
+	for _, r := range s.versioned() {
+		running.Go(func() { r.verifyDelivery(ctx) })
 	}
 	running.Go(func() { s.serveCatchUps(ctx) })
 	s.keepContact(ctx, &running)
@@ -90,68 +96,7 @@ func (s *Source) Run(ctx context.Context) {
 // versioned returns the reflectors whose versions a view carries.
 func (s *Source) versioned() []*reflector { return []*reflector{s.services, s.slices, s.nodes} }
 
+func (s *Source) all() []*reflector { return append(s.versioned(), s.cidrs) }
+
 // ContactAge returns how long ago the objects were last known to be current.
 func (s *Source) ContactAge() time.Duration { return time.Since(*s.contact.Load()) }
-
-func (s *Source) keepContact(ctx context.Context, running *sync.WaitGroup) {
-	for interrupted := false; ctx.Err() == nil; pause.For(ctx, probePeriod) {
-		fell, err := s.probe(ctx)
-		if err != nil {
-			if !interrupted && ctx.Err() == nil {
-				s.log.Warn("Lost contact with the API server; agents keep their views", zap.Error(err))
-			}
-			interrupted = true
-			continue
-		}
-		// During an interruption etcd may have been restored and then have passed its
-		// old version. The numbers cannot show that, so only a listing is safe.
-		if fell || interrupted {
-			s.log.Info("Listing everything again", zap.Bool("versionFell", fell))
-			// Contact does not depend on ServiceCIDRs, which the API server may not serve.
-			running.Go(func() {
-				ctx, cancel := context.WithTimeout(ctx, pageTimeout)
-				defer cancel()
-				_ = s.cidrs.relist(ctx)
-			})
-			if interrupted = s.relist(ctx, s.versioned()) != nil; interrupted {
-				continue
-			}
-		}
-		if !slices.ContainsFunc(s.versioned(), func(r *reflector) bool { return !r.current.Load() }) {
-			s.contact.Store(new(time.Now()))
-		}
-	}
-}
-
-// probe makes one consistent read, and reports whether etcd has gone back in time.
-func (s *Source) probe(ctx context.Context) (fell bool, _ error) {
-	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
-	defer cancel()
-	before, _ := s.store.Progress()
-	list, err := s.options.Client.CoreV1().Services(metav1.NamespaceDefault).List(ctx,
-		metav1.ListOptions{FieldSelector: "metadata.name=kubernetes"})
-	if err != nil {
-		// client-go would go on using a dead connection for 45 seconds. One that is
-		// merely slow must be left alone while a listing is under way on it.
-		listing := slices.ContainsFunc(s.versioned(), func(r *reflector) bool { return r.listing.Load() })
-		if ctx.Err() != nil && s.options.CloseConnections != nil && !listing {
-			s.options.CloseConnections()
-		}
-		return false, err
-	}
-	version := parseVersion(list.ResourceVersion)
-	return version != 0 && version < before.Services, nil
-}
-
-func (s *Source) relist(ctx context.Context, reflectors []*reflector) error {
-	var group errgroup.Group
-	for _, r := range reflectors {
-		group.Go(func() error {
-			if err := r.relist(ctx); err != nil {
-				return fmt.Errorf("listing %s: %w", r.resource, err)
-			}
-			return nil
-		})
-	}
-	return group.Wait()
-}

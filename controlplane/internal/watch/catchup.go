@@ -6,6 +6,9 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+	"k8s.io/client-go/util/flowcontrol"
+
 	"github.com/switchyard-proxy/switchyard/internal/pause"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
@@ -13,31 +16,35 @@ import (
 const (
 	// catchUpGrace is how long the watches get to catch up by themselves.
 	catchUpGrace = 500 * time.Millisecond
-	// catchUpPause separates the listings that agents can cause.
+	// catchUpPause is the least time between the listings that agents can cause.
+	// For each node by itself, that time grows to maxNodePause.
 	catchUpPause = 2 * time.Second
+	maxNodePause = 30 * time.Second
 )
 
 // catchUp lets any number of waiters share one listing.
 type catchUp struct {
-	wanted chan struct{}
-	mu     sync.Mutex
-	next   *listing // not yet begun
+	wanted  chan struct{}
+	perNode *flowcontrol.Backoff
+
+	mu   sync.Mutex
+	next *sharedListing // not yet begun
 }
 
-type listing struct {
+type sharedListing struct {
 	target state.Versions
 	done   chan struct{}
 	err    error
 }
 
 // CatchUp returns nil once what has been published is no older than the versions
-// that an agent holds. If the watches do not get there soon, it lists afresh. After
-// that the replica is current even if its versions are lower than the agent's, as
-// they are when etcd has been restored from a backup.
-func (s *Source) CatchUp(ctx context.Context, target state.Versions) error {
+// that a node's agent holds. If the watches do not get there soon, it lists afresh,
+// while they go on. After that the replica is current even if its versions are
+// lower than the agent's, as they are when etcd has been restored from a backup.
+func (s *Source) CatchUp(ctx context.Context, node string, target state.Versions) error {
 	var (
 		grace  = time.After(catchUpGrace)
-		shared *listing
+		shared *sharedListing
 		listed <-chan struct{}
 	)
 	for {
@@ -47,7 +54,12 @@ func (s *Source) CatchUp(ctx context.Context, target state.Versions) error {
 		}
 		select {
 		case <-moved:
-		case <-grace:
+		case now := <-grace:
+			if s.catchUp.perNode.IsInBackOffSinceUpdate(node, now) {
+				grace = time.After(catchUpGrace)
+				continue
+			}
+			s.catchUp.perNode.Next(node, now)
 			shared = s.catchUp.join(target)
 			listed = shared.done
 		case <-listed:
@@ -61,11 +73,11 @@ func (s *Source) CatchUp(ctx context.Context, target state.Versions) error {
 	}
 }
 
-func (c *catchUp) join(target state.Versions) *listing {
+func (c *catchUp) join(target state.Versions) *sharedListing {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.next == nil {
-		c.next = &listing{done: make(chan struct{})}
+		c.next = &sharedListing{done: make(chan struct{})}
 		c.wanted <- struct{}{}
 	}
 	t := &c.next.target
@@ -85,21 +97,29 @@ func (s *Source) serveCatchUps(ctx context.Context) {
 		s.catchUp.next = nil
 		s.catchUp.mu.Unlock()
 
-		reached, _ := s.store.Progress()
-		var behind []*reflector
-		for r, isBehind := range map[*reflector]bool{
-			s.services: reached.Services < l.target.Services,
-			s.slices:   reached.Slices < l.target.Slices,
-			s.nodes:    reached.Nodes < l.target.Nodes,
-		} {
-			if isBehind {
-				behind = append(behind, r)
-			}
-		}
-		limited, cancel := context.WithTimeout(ctx, pageTimeout)
-		l.err = s.relist(limited, behind)
-		cancel()
+		began := time.Now()
+		l.err = s.listBehind(ctx, l.target)
 		close(l.done)
-		pause.For(ctx, catchUpPause)
+		s.catchUp.perNode.GC()
+		pause.For(ctx, max(catchUpPause, time.Since(began)/2))
 	}
+}
+
+// listBehind lists the resources that have not reached the target.
+func (s *Source) listBehind(ctx context.Context, target state.Versions) error {
+	ctx, cancel := context.WithTimeout(ctx, pageTimeout)
+	defer cancel()
+	var group errgroup.Group
+	for r, version := range map[*reflector]uint64{s.services: target.Services, s.slices: target.Slices, s.nodes: target.Nodes} {
+		if r.sink.Seen() >= version {
+			continue
+		}
+		group.Go(func() error {
+			if err := r.refresh(ctx); err != nil {
+				return fmt.Errorf("listing %s: %w", r.resource, err)
+			}
+			return nil
+		})
+	}
+	return group.Wait()
 }

@@ -3,11 +3,11 @@ package watch
 import (
 	"context"
 	"sync"
+	"time"
 
 	"go.uber.org/zap"
 	"k8s.io/client-go/tools/cache"
 
-	"github.com/switchyard-proxy/switchyard/internal/pause"
 	"github.com/switchyard-proxy/switchyard/internal/wake"
 )
 
@@ -39,15 +39,14 @@ func (r *reflector) subscribe(ctx context.Context, running *sync.WaitGroup) func
 	})
 	if err != nil {
 		r.log.Error("Cannot use the shared informer; watching directly", zap.Error(err))
-		r.informer = nil
 		return func(context.Context) {}
 	}
+	r.informed.Store(true)
 	running.Go(func() {
 		for ctx.Err() == nil {
 			select {
 			case <-missed:
 				_ = r.relist(ctx)
-				pause.For(ctx, catchUpPause)
 			case <-ctx.Done():
 			}
 		}
@@ -55,7 +54,9 @@ func (r *reflector) subscribe(ctx context.Context, running *sync.WaitGroup) func
 	})
 	return func(ctx context.Context) {
 		if cache.WaitForCacheSync(ctx.Done(), registration.HasSynced) {
-			r.sink.MarkListed(parseVersion(r.informer.LastSyncResourceVersion()))
+			version := parseVersion(r.informer.LastSyncResourceVersion())
+			r.sink.MarkListed(version)
+			r.delivered.Store(&proof{version, time.Now()})
 			r.stream(ctx, "")
 		}
 	}

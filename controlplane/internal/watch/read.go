@@ -19,11 +19,17 @@ func (s *Source) Read(ctx context.Context, service state.Name) (store.Consistent
 	namespace, name := service.Split()
 	services, err := s.options.Client.CoreV1().Services(namespace).List(ctx,
 		metav1.ListOptions{FieldSelector: fields.OneTermEqualSelector("metadata.name", name).String()})
+	if err == nil {
+		err = s.services.checkPage(services)
+	}
 	if err != nil {
 		return store.ConsistentRead{}, fmt.Errorf("reading the Service: %w", err)
 	}
 	slices, err := s.options.Client.DiscoveryV1().EndpointSlices(namespace).List(ctx,
 		metav1.ListOptions{LabelSelector: labels.Set{discoveryv1.LabelServiceName: name}.String()})
+	if err == nil {
+		err = s.slices.checkPage(slices)
+	}
 	if err != nil {
 		return store.ConsistentRead{}, fmt.Errorf("reading the Service's slices: %w", err)
 	}

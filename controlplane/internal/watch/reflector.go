@@ -3,6 +3,7 @@ package watch
 import (
 	"context"
 	"errors"
+	"net"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -10,13 +11,13 @@ import (
 	"go.uber.org/zap"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/wait"
 	apiwatch "k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/store"
 	"github.com/switchyard-proxy/switchyard/internal/pause"
+	"github.com/switchyard-proxy/switchyard/internal/wake"
 )
 
 // reflector lists and watches one resource into the store. It is not client-go's
@@ -25,85 +26,131 @@ import (
 type reflector struct {
 	resource string
 	sink     sink
-	list     func(context.Context, metav1.ListOptions) (runtime.Object, error)
-	watch    func(context.Context, metav1.ListOptions) (apiwatch.Interface, error)
+	list     listFunc
+	watch    func(ctx context.Context, namespace string, options metav1.ListOptions) (apiwatch.Interface, error)
 	// informer, if set, supplies events in place of a watch of our own.
 	informer cache.SharedInformer
 	// optional kinds count as listed even if the API lacks or forbids them.
 	optional bool
-	log      *zap.Logger
+	// unversioned objects come from client-go's fake, in the tests of an embedding program.
+	unversioned bool
+	log         *zap.Logger
 
 	relists store.Relists
-	// sinkMu holds an informer's events back during a listing, which may be older
-	// than they are and would overwrite them.
-	sinkMu  sync.Mutex
-	listing atomic.Bool
-	current atomic.Bool // it has listed, and its watch is running
+	reopen  wake.Signal // asks for a new watch from the same version
+	// sinkMu holds an informer's events and a refresh back during a listing, which
+	// may be older than they are and would overwrite them.
+	sinkMu sync.Mutex
+
+	informed atomic.Bool // the informer is in use
+	listing  atomic.Bool
+	current  atomic.Bool // it has listed, and its watch is running
+	broke    atomic.Bool // its watch has been cut off since the last contact
+	// listedAt is when the last listing began that replaced the table.
+	listedAt atomic.Pointer[time.Time]
+	// delivered is nil until the first listing.
+	delivered atomic.Pointer[proof]
 }
 
+// listFunc returns one page, which has been checked.
+type listFunc func(ctx context.Context, namespace string, options metav1.ListOptions) (page, error)
+
 // typedClient is the part of a generated client that a reflector uses.
-type typedClient[L runtime.Object] interface {
+type typedClient[L page] interface {
 	List(context.Context, metav1.ListOptions) (L, error)
 	Watch(context.Context, metav1.ListOptions) (apiwatch.Interface, error)
 }
 
-func newReflector[L runtime.Object](resource, selector string, client typedClient[L], sink sink, log *zap.Logger) *reflector {
-	return &reflector{
+func newReflector[L page, C typedClient[L]](resource, selector string, client func(namespace string) C, sink sink, log *zap.Logger) *reflector {
+	r := &reflector{
 		resource: resource, sink: sink, log: log.With(zap.String("resource", resource)),
-		relists: make(store.Relists),
-		list: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
-			ctx, cancel := context.WithTimeout(ctx, pageTimeout)
-			defer cancel()
-			options.LabelSelector = selector
-			return client.List(ctx, options)
-		},
-		watch: func(ctx context.Context, options metav1.ListOptions) (apiwatch.Interface, error) {
-			options.LabelSelector = selector
-			return client.Watch(ctx, options)
-		},
+		relists: make(store.Relists), reopen: wake.New(),
 	}
+	r.list = func(ctx context.Context, namespace string, options metav1.ListOptions) (page, error) {
+		ctx, cancel := context.WithTimeout(ctx, pageTimeout)
+		defer cancel()
+		options.LabelSelector = selector
+		list, err := client(namespace).List(ctx, options)
+		if err != nil {
+			return nil, err
+		}
+		return list, r.checkPage(list)
+	}
+	r.watch = func(ctx context.Context, namespace string, options metav1.ListOptions) (apiwatch.Interface, error) {
+		options.LabelSelector = selector
+		return client(namespace).Watch(ctx, options)
+	}
+	r.listedAt.Store(&time.Time{})
+	return r
 }
 
 const (
 	pageTimeout = time.Minute
-	// watchLife is how long one watch request lasts, before jitter. It bounds how
-	// long one that has stalled on a live connection goes unnoticed.
-	watchLife = 70 * time.Second
+	// steadyAge is how long a watch must last for a back-off to start afresh.
+	steadyAge = time.Minute
 	// optionalRetry is how often an optional kind that is not served is asked for again.
 	optionalRetry = 5 * time.Minute
 )
 
+// newBackoff paces requests that cost the API server little.
 func newBackoff() wait.Backoff {
 	return wait.Backoff{Duration: 100 * time.Millisecond, Factor: 2, Jitter: 0.5, Steps: 100, Cap: 3 * time.Second}
 }
 
-// relist returns once a listing that began after the call is in the store.
+// newListBackoff paces listings, whatever their reason.
+func newListBackoff() wait.Backoff {
+	return wait.Backoff{Duration: 200 * time.Millisecond, Factor: 2, Jitter: 0.5, Steps: 100, Cap: 20 * time.Second}
+}
+
+// relist gives up the watch, and returns once a listing that began after the call is in the store.
 func (r *reflector) relist(ctx context.Context) error { return r.relists.Request(ctx) }
 
+func (r *reflector) listedSince(at time.Time) bool { return r.listedAt.Load().After(at) }
+
+// refresh is like relist, but the watch goes on delivering meanwhile.
+func (r *reflector) refresh(ctx context.Context) error {
+	before := r.sink.Seen()
+	all, err := r.sink.list(ctx, r.list)
+	if err != nil {
+		return err
+	}
+	if parseVersion(all.version) < before {
+		// etcd has been restored, so the watch is of no more use.
+		return r.relist(ctx)
+	}
+	r.sinkMu.Lock()
+	defer r.sinkMu.Unlock()
+	all.refresh()
+	return nil
+}
+
 func (r *reflector) run(ctx context.Context) {
-	var requested chan struct{}
+	var requests []chan struct{}
 	if r.informer != nil {
 		var subscription sync.WaitGroup
 		defer subscription.Wait()
-		requested = r.untilRelist(ctx, r.subscribe(ctx, &subscription))
+		requests = r.untilRelist(ctx, 0, r.subscribe(ctx, &subscription))
 	}
-	for backoff := newBackoff(); ctx.Err() == nil; {
+	for listings, dials := newListBackoff(), newBackoff(); ctx.Err() == nil; {
 		version, err := r.listOnce(ctx)
 		if err != nil {
 			r.current.Store(false)
-			r.listFailed(ctx, err, &backoff)
+			// A server that cannot be dialled bears no load, and its return should be seen soon.
+			backoff := &listings
+			if failure, ok := errors.AsType[*net.OpError](err); ok && failure.Op == "dial" {
+				backoff = &dials
+			}
+			r.listFailed(ctx, err, backoff)
 			continue
 		}
 		r.log.Info("Listed", zap.String("resourceVersion", version))
-		if requested != nil {
-			close(requested)
+		for _, request := range requests {
+			close(request)
 		}
 		began := time.Now()
-		requested = r.untilRelist(ctx, func(ctx context.Context) { r.stream(ctx, version) })
-		if requested != nil || time.Since(began) > time.Minute {
-			backoff = newBackoff()
-		} else {
-			pause.For(ctx, backoff.Step())
+		requests = r.untilRelist(ctx, listings.Step(), func(ctx context.Context) { r.stream(ctx, version) })
+		if time.Since(began) > steadyAge {
+			listings, dials = newListBackoff(), newBackoff()
 		}
 	}
 }
@@ -113,7 +160,16 @@ func (r *reflector) listOnce(ctx context.Context) (version string, _ error) {
 	defer r.sinkMu.Unlock()
 	r.listing.Store(true)
 	defer r.listing.Store(false)
-	return r.sink.relist(ctx, r.list)
+	began := time.Now()
+	all, err := r.sink.list(ctx, r.list)
+	if err != nil {
+		return "", err
+	}
+	all.replace()
+	r.listedAt.Store(&began)
+	// Only the first listing counts as delivery. Later ones must not hide a dead watch.
+	r.delivered.CompareAndSwap(nil, &proof{at: time.Now()})
+	return all.version, nil
 }
 
 func (r *reflector) listFailed(ctx context.Context, err error, backoff *wait.Backoff) {
@@ -129,87 +185,29 @@ func (r *reflector) listFailed(ctx context.Context, err error, backoff *wait.Bac
 	}
 }
 
-// untilRelist runs work until it returns or a listing is requested, and returns the request.
-func (r *reflector) untilRelist(ctx context.Context, work func(context.Context)) (requested chan struct{}) {
-	ctx, cancel := context.WithCancel(ctx)
+// untilRelist runs work until it returns or a listing is requested, and returns the
+// requests. It takes at least the given time, during which the work goes on.
+func (r *reflector) untilRelist(ctx context.Context, least time.Duration, work func(context.Context)) (requests []chan struct{}) {
+	working, cancel := context.WithCancel(ctx)
 	ended := make(chan struct{})
 	go func() {
 		defer close(ended)
-		work(ctx)
+		work(working)
 	}()
+	pause.For(ctx, least)
 	select {
-	case requested = <-r.relists:
+	case request := <-r.relists:
+		requests = append(requests, request)
 	case <-ended:
 	}
 	cancel()
 	<-ended
-	return requested
-}
-
-// stream passes on changes after a version. It returns when only a listing can continue.
-func (r *reflector) stream(ctx context.Context, version string) {
-	if r.informer != nil {
-		r.current.Store(true)
-		<-ctx.Done()
-		return
-	}
-	for backoff := newBackoff(); ctx.Err() == nil; {
-		began := time.Now()
-		err := r.watchOnce(ctx, &version)
-		if ctx.Err() != nil {
-			return
-		}
-		r.current.Store(false)
-		if apierrors.IsResourceExpired(err) || apierrors.IsGone(err) ||
-			apierrors.HasStatusCause(err, metav1.CauseTypeResourceVersionTooLarge) {
-			r.log.Info("The watch cannot resume", zap.Error(err))
-			return
-		}
-		if err != nil {
-			r.log.Warn("The watch failed; what was seen so far stays in force", zap.Error(err))
-		}
-		if time.Since(began) > time.Minute {
-			backoff = newBackoff()
-		} else {
-			pause.For(ctx, backoff.Step())
-		}
-	}
-}
-
-func (r *reflector) watchOnce(ctx context.Context, version *string) error {
-	life := wait.Jitter(watchLife, 0.5)
-	// The deadline ends a watch whose server has stopped speaking.
-	ctx, cancel := context.WithTimeout(ctx, life+10*time.Second)
-	defer cancel()
-	w, err := r.watch(ctx, metav1.ListOptions{
-		ResourceVersion: *version, AllowWatchBookmarks: true, TimeoutSeconds: new(int64(life.Seconds())),
-	})
-	if err != nil {
-		return err
-	}
-	defer w.Stop()
-	r.current.Store(true)
 	for {
-		var event apiwatch.Event
 		select {
-		case event = <-w.ResultChan():
-		case <-ctx.Done():
-		}
-		o, isObject := event.Object.(object)
-		switch {
-		case event.Type == "":
-			return nil
-		case event.Type == apiwatch.Error:
-			return apierrors.FromObject(event.Object)
-		case !isObject:
-			return errors.New("an event holds no object")
-		case event.Type == apiwatch.Bookmark:
-			r.sink.Advance(parseVersion(o.GetResourceVersion()))
-		case event.Type == apiwatch.Deleted:
-			r.sink.remove(o)
+		case request := <-r.relists:
+			requests = append(requests, request)
 		default:
-			r.sink.put(o)
+			return requests
 		}
-		*version = o.GetResourceVersion()
 	}
 }

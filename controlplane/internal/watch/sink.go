@@ -25,13 +25,23 @@ type object interface {
 // sink takes one kind of object into the store. client-go hands objects over
 // untyped, so this is where they get their types back.
 type sink interface {
+	// takes reports whether an object is of the sink's kind, which put needs.
+	takes(o runtime.Object) bool
 	put(o object)
 	remove(o object)
-	// relist reads all objects consistently, replaces the store's, and returns the
-	// version. It converts a page at a time, so only one page is held in full.
-	relist(ctx context.Context, list pager.ListPageFunc) (string, error)
+	// list reads all objects consistently. It converts a page at a time, so only
+	// one page is held in full.
+	list(ctx context.Context, list listFunc) (listing, error)
 	Advance(version uint64)
 	MarkListed(version uint64)
+	Seen() uint64
+}
+
+// listing is all objects of one kind, which are not in the store yet.
+type listing struct {
+	version string
+	// These put it there, with the table's methods of the same names.
+	replace, refresh func()
 }
 
 // tableSink converts API objects of type O, and puts them into a table.
@@ -50,6 +60,11 @@ func (t tableSink[O, K, V]) row(o O) store.Row[V] {
 	return store.Row[V]{Object: t.convert(o), Version: parseVersion(o.GetResourceVersion())}
 }
 
+func (t tableSink[O, K, V]) takes(o runtime.Object) bool {
+	_, ok := o.(O)
+	return ok
+}
+
 func (t tableSink[O, K, V]) put(o object) {
 	var trigger time.Time
 	if slice, ok := o.(*discoveryv1.EndpointSlice); ok {
@@ -62,14 +77,18 @@ func (t tableSink[O, K, V]) remove(o object) {
 	t.Put(t.key(o), store.Row[V]{Version: parseVersion(o.GetResourceVersion())}, time.Time{})
 }
 
-func (t tableSink[O, K, V]) relist(ctx context.Context, list pager.ListPageFunc) (string, error) {
+func (t tableSink[O, K, V]) list(ctx context.Context, list listFunc) (listing, error) {
 	var version string
 	pages := pager.New(func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
-		page, err := list(ctx, options)
-		if meta, ok := page.(metav1.ListInterface); ok && err == nil {
-			version = meta.GetResourceVersion()
+		page, err := list(ctx, metav1.NamespaceAll, options)
+		switch {
+		case err != nil:
+			return nil, err
+		case options.Continue != "" && (page.GetResourceVersion() != version || page.GetContinue() == options.Continue):
+			return nil, fmt.Errorf("%w: a page does not follow from the one before", errMalformed)
 		}
-		return page, err
+		version = page.GetResourceVersion()
+		return page, nil
 	})
 	pages.PageSize, pages.PageBufferSize = 2000, 1
 	rows := map[K]store.Row[V]{}
@@ -81,10 +100,13 @@ func (t tableSink[O, K, V]) relist(ctx context.Context, list pager.ListPageFunc)
 		rows[t.key(o)] = t.row(o)
 		return nil
 	}); err != nil {
-		return "", err
+		return listing{}, err
 	}
-	t.Replace(rows, parseVersion(version))
-	return version, nil
+	return listing{
+		version: version,
+		replace: func() { t.Replace(rows, parseVersion(version)) },
+		refresh: func() { t.Refresh(rows, parseVersion(version)) },
+	}, nil
 }
 
 // parseVersion returns 0, which has no order, for a version that is no number.
