@@ -35,7 +35,7 @@ test: build ## Unit tests, and real packets in every mode; SUITES='smoke|node-.*
 	@$(call with,$(TEST_TOOLS)) scripts/test
 
 test-full: build ## The same with the long runs: everything under emulation, takeovers, chaos
-	@$(call with,$(TEST_TOOLS)) scripts/test --full
+	@$(call with,$(TEST_TOOLS) versions) scripts/test --full
 
 race: ## The unit tests, the main path and the fault suite, with the race detector in every program
 	$(call with,compiler) CGO_ENABLED=1 go build -race $(RACE_FLAGS) -ldflags '$(LDFLAGS)' -o bin/race/ ./cmd/...

@@ -44,7 +44,7 @@ const (
 	waiting   phase = iota // nothing may be written yet
 	inSync                 // the kernel holds what is staged
 	dirty                  // write what is staged
-	repairing              // write, and then check every UDP flow, since rules may have been missing
+	repairing              // write, and then check every flow, since rules may have been missing
 	resyncing              // read the kernel back, and then repair
 )
 
@@ -58,7 +58,7 @@ type FatalError struct{ Err error }
 
 func (e FatalError) Error() string { return e.Err.Error() }
 
-// Flows deletes stale UDP flows. No method waits for that.
+// Flows deletes stale conntrack entries. No method waits for that.
 type Flows interface {
 	// Inherit is told of each Service of an earlier run.
 	Inherit(*state.Service)
