@@ -68,7 +68,7 @@ func (c *Config) restConfig() (*rest.Config, error) {
 // viewOptions reserves those of the addresses that are IPs. A wildcard stands
 // for each address of this machine.
 func (c *Config) viewOptions(addresses []string) view.Options {
-	options := view.Options{OwnService: state.Name(c.Service)}
+	options := view.Options{OwnService: state.Name(c.Service), Identify: c.Manifests == ""}
 	for _, address := range addresses {
 		socket, err := netip.ParseAddrPort(address)
 		if err != nil {

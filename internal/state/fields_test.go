@@ -101,10 +101,10 @@ func TestEveryFieldOfTheProtocolsRecordsIsWritten(t *testing.T) {
 		}
 	}
 	for record, message := range map[state.Record]proto.Message{
-		fullSpec().Encode():                           &pb.ServiceRecord{},
-		fullNode().Encode():                           &pb.NodeRecord{},
-		fullEndpoint().Encode():                       &pb.EndpointRecord{},
-		state.EncodeCluster(prefixes("10.96.0.0/12")): &pb.ClusterRecord{},
+		fullSpec().Encode():     &pb.ServiceRecord{},
+		fullNode().Encode():     &pb.NodeRecord{},
+		fullEndpoint().Encode(): &pb.EndpointRecord{},
+		state.EncodeCluster(prefixes("10.96.0.0/12"), identity("a")): &pb.ClusterRecord{},
 	} {
 		if err := proto.Unmarshal([]byte(record), message); err != nil {
 			t.Fatal(err)

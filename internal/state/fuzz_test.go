@@ -39,12 +39,12 @@ func FuzzSpec(f *testing.F) {
 	spec.Families[0].SourceRanges, spec.Conflicts = ranges, []Socket{{netip.IPv4Unspecified(), UDP, 30053}}
 	f.Add([]byte(spec.Encode()))
 	f.Add([]byte((&Node{Name: "n", Addrs: []netip.Addr{netip.IPv6Loopback()}, PodCIDRs: ranges}).Encode()))
-	f.Add([]byte(EncodeCluster(ranges)))
+	f.Add([]byte(EncodeCluster(ranges, nil)))
 	f.Fuzz(func(t *testing.T, record []byte) {
 		stable(t, Record(record), DecodeSpec, func(spec Spec) Record { return spec.Encode() })
 		stack := func(header Record) Stack { return Stack{Cluster: {header: header}, Own: {header: header}} }
 		stable(t, Record(record), func(r Record) (Node, error) { return stack(r).Node() }, func(node Node) Record { return node.Encode() })
-		stable(t, Record(record), func(r Record) ([]netip.Prefix, error) { return stack(r).ServiceCIDRs() }, EncodeCluster)
+		stable(t, Record(record), func(r Record) ([]netip.Prefix, error) { return stack(r).ServiceCIDRs() }, func(ranges []netip.Prefix) Record { return EncodeCluster(ranges, nil) })
 		for _, family := range Families {
 			if service, _ := (Stack{NewEntry(web, Record(record), nil)}).Resolve(family); service != nil && service.Describe().GetFamily() != family.String() {
 				t.Fatalf("resolved %+v in %s", service, family)

@@ -106,8 +106,8 @@ func (n *Node) Encode() Record {
 }
 
 // EncodeCluster returns the cluster's record.
-func EncodeCluster(serviceCIDRs []netip.Prefix) Record {
-	return Record(Marshal(&pb.ClusterRecord{ServiceCidrs: convert(serviceCIDRs, encodePrefix)}))
+func EncodeCluster(serviceCIDRs []netip.Prefix, identity *pb.ClusterIdentity) Record {
+	return Record(Marshal(&pb.ClusterRecord{ServiceCidrs: convert(serviceCIDRs, encodePrefix), Identity: identity}))
 }
 
 func encodePrefix(p netip.Prefix) *pb.PrefixRecord {

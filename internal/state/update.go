@@ -49,6 +49,11 @@ func (u *Update) Add(patch *pb.Patch) error {
 	return nil
 }
 
+// Stack returns one Service's entries as Commit would leave them.
+func (u *Update) Stack(name Name) Stack {
+	return Stack{u.drafts[Cluster].get(name), u.drafts[Zone].get(name), u.drafts[Own].get(name)}
+}
+
 // Commit makes the update part of the view, unless a layer's digest was left
 // unchecked. It calls changed, if set, for each entry that differs in each layer.
 func (u *Update) Commit(changed func(name Name, before, after *Entry)) error {

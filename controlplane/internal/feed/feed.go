@@ -134,6 +134,18 @@ func (f *Feed) Stats() Stats {
 	return stats
 }
 
+// Stack returns one Service's entries in a node's view.
+func (f *Feed) Stack(node string, name state.Name) (stack state.Stack) {
+	f.mu.RLock()
+	defer f.mu.RUnlock()
+	for level, id := range f.layersOf(node) {
+		if l := f.layers[id]; l != nil {
+			stack[level] = l.Get(name)
+		}
+	}
+	return stack
+}
+
 // View returns a copy of a node's view, and which revision it is.
 func (f *Feed) View(node string) (*state.View, uint64, state.Versions) {
 	f.mu.RLock()

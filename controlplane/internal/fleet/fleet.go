@@ -29,8 +29,9 @@ type Fleet struct {
 	streams     atomic.Int64
 	propagation *propagation
 
-	mu    sync.RWMutex
-	nodes map[string]*node
+	mu      sync.RWMutex
+	nodes   map[string]*node
+	refused map[string]*refusal
 }
 
 // node exists while a Node or a stream has its name.
@@ -42,7 +43,7 @@ type node struct {
 
 // New returns an empty fleet. stale says whether the replica has lost the API server.
 func New(replica string, stale func() bool, metrics prometheus.Registerer) *Fleet {
-	f := &Fleet{replica: replica, stale: stale, nodes: map[string]*node{}, propagation: newPropagation(metrics)}
+	f := &Fleet{replica: replica, stale: stale, nodes: map[string]*node{}, refused: map[string]*refusal{}, propagation: newPropagation(metrics)}
 	metric.With(metrics).GaugeFunc("switchyard_streams", "Agents connected to this replica.", func() float64 { return float64(f.Streams()) })
 	return f
 }
@@ -82,6 +83,7 @@ func (f *Fleet) Join(hello *pb.Hello, stream Stream) *Agent {
 	f.streams.Add(1)
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	delete(f.refused, hello.GetNode())
 	f.edit(hello.GetNode(), func(n *node) {
 		if n.agents = append(n.agents, a); len(n.agents) > maxStreamsPerNode {
 			n.agents[len(n.agents)-1-maxStreamsPerNode].stream.Dismiss("newer streams have been opened for this node")
@@ -128,18 +130,24 @@ func (f *Fleet) Absent() (names []string) {
 	return names
 }
 
-// Statuses returns every node that has an agent here or should have one somewhere, in no order.
+// Statuses returns every node that has an agent here, is refused here, or should have
+// an agent somewhere, in no order.
 func (f *Fleet) Statuses() []*pb.NodeStatus {
 	now, stale := time.Now(), f.stale()
 	f.mu.RLock()
 	defer f.mu.RUnlock()
 	statuses := make([]*pb.NodeStatus, 0, len(f.nodes))
+	for _, r := range f.refused {
+		statuses = append(statuses, r.status(f.replica, now))
+	}
 	for name, n := range f.nodes {
 		status := &pb.NodeStatus{Name: name, State: pb.NodeState_NODE_STATE_NO_AGENT}
 		if n.object != nil {
 			status.Zone = n.object.Zone
 		}
 		switch {
+		case f.refused[name] != nil:
+			continue
 		case len(n.agents) > 0:
 			n.agents[len(n.agents)-1].describe(status, now, stale)
 		case !n.object.WantsAgent:

@@ -153,6 +153,8 @@ func WhyUnconfirmed(node *pb.NodeStatus) string {
 		return fmt.Sprintf("its agent is disconnected, and was last heard %s ago", silent)
 	case state == pb.NodeState_NODE_STATE_STALE:
 		return fmt.Sprintf("it is stale: its agent was last heard %s ago by replica %s, and one of them is cut off", silent, node.GetReplica())
+	case node.GetError() == otherCluster:
+		return otherCluster
 	case node.GetError() != "":
 		return "its kernel writes fail: " + node.GetError()
 	case node.GetLag() != nil:

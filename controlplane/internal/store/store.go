@@ -25,6 +25,8 @@ type Store struct {
 	started time.Time
 	changed wake.Signal
 
+	held sync.Mutex // keeps Take waiting
+
 	mu       sync.Mutex // also guards the tables
 	triggers map[state.Name][]time.Time
 	dirty    bool // there is something to take
@@ -60,8 +62,15 @@ func (s *Store) ReplaceAll(all objects.Batch) {
 // of object has been listed.
 func (s *Store) Changed() <-chan struct{} { return s.changed }
 
+// Hold keeps Take waiting until release is called, so that the edits in between make one batch.
+func (s *Store) Hold() (release func()) {
+	s.held.Lock()
+	return s.held.Unlock
+}
+
 // Take returns what changed. The reader calls Done once it has acted on it.
 func (s *Store) Take() objects.Batch {
+	defer s.Hold()()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	batch := objects.Batch{

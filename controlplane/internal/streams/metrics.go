@@ -22,6 +22,7 @@ const (
 	refusedBehind  refusal = "behind"
 	refusedInvalid refusal = "invalid"
 	refusedToken   refusal = "token"
+	refusedCluster refusal = "other_cluster"
 )
 
 func newMetrics(registerer prometheus.Registerer) metrics {
@@ -35,7 +36,7 @@ func newMetrics(registerer prometheus.Registerer) metrics {
 		resumedWhole:  resumes.WithLabelValues("all"),
 		refusals:      factory.Counters("switchyard_refused_streams_total", "Agents turned away, by reason.", "reason"),
 	}
-	for _, reason := range []refusal{refusedUnready, refusedFull, refusedBehind, refusedInvalid, refusedToken} {
+	for _, reason := range []refusal{refusedUnready, refusedFull, refusedBehind, refusedInvalid, refusedToken, refusedCluster} {
 		m.refusals.WithLabelValues(string(reason))
 	}
 	return m

@@ -52,6 +52,9 @@ func (s *Service) Watch(stream pb.Feed_WatchServer) error {
 	if err := s.CheckReady(); err != nil {
 		return s.refuse(refusedUnready, status.Code(err), "%s", status.Convert(err).Message())
 	}
+	if err := s.checkCluster(hello); err != nil {
+		return err
+	}
 
 	ctx, end := context.WithCancelCause(stream.Context())
 	defer end(nil)
@@ -66,6 +69,19 @@ func (s *Service) Watch(stream pb.Feed_WatchServer) error {
 	err = s.awaitEnd(ctx)
 	s.Log.Debug("A stream ended", zap.String("node", hello.GetNode()), zap.Error(err))
 	return err
+}
+
+// checkCluster refuses an agent that would refuse this replica's view. That
+// spares sending the view, and lets the fleet's status name the node.
+func (s *Service) checkCluster(hello *pb.Hello) error {
+	err := s.Feed.Stack(hello.GetNode(), state.Unnamed).CheckCluster(hello.GetCluster())
+	if err == nil {
+		return nil
+	}
+	if first := s.Fleet.Refuse(hello); first {
+		s.Log.Error("Refusing a node whose rules are another cluster's; see \"Another cluster\" in the runbook", zap.String("node", hello.GetNode()))
+	}
+	return s.refuse(refusedCluster, codes.NotFound, "%v", err)
 }
 
 // awaitEnd returns why a stream is over. Streams end with age so that tokens are

@@ -46,7 +46,7 @@ type Problem struct {
 	objects.Problem
 }
 
-// Options say which addresses belong to the cluster's own servers.
+// Options say what the objects do not: mainly, which addresses belong to the cluster's own servers.
 type Options struct {
 	// Servers are the API servers and replicas known from configuration.
 	Servers []netip.AddrPort
@@ -55,6 +55,8 @@ type Options struct {
 	Reachable []netip.AddrPort
 	// OwnService is the Service whose endpoints are the replicas.
 	OwnService state.Name
+	// Identify puts the cluster's identity into every view. Manifests have none.
+	Identify bool
 }
 
 // View holds the objects, and the entries last computed from them.
@@ -63,6 +65,7 @@ type View struct {
 	sliceOwner map[state.Name]state.Name
 	nodes      map[string]*objects.Node
 	cidrs      map[string]*objects.ServiceCIDR
+	oldest     []*objects.Service // whose UIDs are the cluster's identity
 	claims     claims
 	dirty      map[state.Name]bool // to be recomputed before Apply returns
 	problems   map[objects.Reason]int
@@ -107,8 +110,9 @@ func (v *View) Apply(batch objects.Batch) Outcome {
 	for name, node := range batch.Nodes {
 		v.putNode(name, node, &out)
 	}
-	if len(batch.ServiceCIDRs) > 0 {
-		out.Edits = append(out.Edits, v.putCIDRs(batch.ServiceCIDRs))
+	maps.Copy(v.cidrs, batch.ServiceCIDRs)
+	if v.findOldest(batch.Services) || len(batch.ServiceCIDRs) > 0 {
+		out.Edits = append(out.Edits, v.clusterRecord())
 	}
 	v.claims.reserve(v.dirty, v.slicesOf)
 	for name := range v.dirty {
@@ -171,8 +175,7 @@ func (v *View) putNode(name string, node *objects.Node, out *Outcome) {
 	}
 }
 
-func (v *View) putCIDRs(changed map[string]*objects.ServiceCIDR) Edit {
-	maps.Copy(v.cidrs, changed)
+func (v *View) clusterRecord() Edit {
 	var ranges []netip.Prefix
 	for name, cidr := range v.cidrs {
 		if cidr == nil {
@@ -181,7 +184,7 @@ func (v *View) putCIDRs(changed map[string]*objects.ServiceCIDR) Edit {
 			ranges = append(ranges, cidr.Ranges...)
 		}
 	}
-	return Edit{ClusterLayer, state.Unnamed, state.NewEntry(state.Unnamed, state.EncodeCluster(state.MergePrefixes(ranges)), nil)}
+	return Edit{ClusterLayer, state.Unnamed, state.NewEntry(state.Unnamed, state.EncodeCluster(state.MergePrefixes(ranges), v.identity()), nil)}
 }
 
 // recompute works out one Service's entries afresh, and reports those that differ.

@@ -79,6 +79,7 @@ func New(into *store.Store, options Options, log *zap.Logger) *Source {
 // Run follows the API server until ctx ends. No fault of the API server ends it.
 func (s *Source) Run(ctx context.Context) {
 	var running sync.WaitGroup
+	s.keepClustersApart(ctx, &running)
 	for _, r := range append(s.versioned(), s.cidrs) {
 		running.Go(func() { r.run(ctx) })
 	}

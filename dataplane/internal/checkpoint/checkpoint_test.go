@@ -38,7 +38,7 @@ func sample() *Checkpoint {
 	put := func(level state.Level, name state.Name, header state.Record, endpoints ...[]state.Record) {
 		v[level].Put(name, state.NewEntry(name, header, slices.Concat(endpoints...)))
 	}
-	put(state.Cluster, state.Unnamed, state.EncodeCluster([]netip.Prefix{prefix("10.96.0.0/16")}))
+	put(state.Cluster, state.Unnamed, state.EncodeCluster([]netip.Prefix{prefix("10.96.0.0/16")}, nil))
 	put(state.Cluster, name, header.Encode()+unknownField,
 		endpoint(state.RoleCluster, "10.244.2.2:53"), endpoint(state.RoleCluster, "[fd00:244::2]:53"), endpoint(state.RoleStillServing, "10.244.1.2:53"))
 	put(state.Zone, name, "", endpoint(state.RoleCluster, "10.244.2.2:53"))

@@ -32,7 +32,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "Kernel writes fail on {{ $value }} node(s)."
+          summary: "{{ $value }} node(s) cannot write to the kernel, or refuse another cluster's view."
       - alert: SwitchyardNodeWithoutAgent
         expr: min(sum without (state) (switchyard_nodes{state=~"no_agent|disconnected|stale"})) > 0
         for: 10m

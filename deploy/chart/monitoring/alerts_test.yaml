@@ -74,7 +74,7 @@ tests:
         eval_time: 7m
         exp_alerts:
           - exp_labels: {severity: warning}
-            exp_annotations: {summary: "Kernel writes fail on 2 node(s)."}
+            exp_annotations: {summary: "2 node(s) cannot write to the kernel, or refuse another cluster's view."}
   - name: only what all replicas see counts
     interval: 1m
     input_series:

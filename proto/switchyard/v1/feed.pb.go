@@ -419,7 +419,10 @@ type Hello struct {
 	StartedUnixMs int64 `protobuf:"varint,7,opt,name=started_unix_ms,json=startedUnixMs,proto3" json:"started_unix_ms,omitempty"`
 	// The view that the agent holds is a checkpoint older than `versions`, so a
 	// replica that has the very same view may still be behind.
-	Outdated      bool `protobuf:"varint,8,opt,name=outdated,proto3" json:"outdated,omitempty"`
+	Outdated bool `protobuf:"varint,8,opt,name=outdated,proto3" json:"outdated,omitempty"`
+	// The identity in the view that the agent holds. A replica of another cluster
+	// answers NOT_FOUND, unless that cluster has a Node of this name.
+	Cluster       *ClusterIdentity `protobuf:"bytes,9,opt,name=cluster,proto3" json:"cluster,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -508,6 +511,13 @@ func (x *Hello) GetOutdated() bool {
 		return x.Outdated
 	}
 	return false
+}
+
+func (x *Hello) GetCluster() *ClusterIdentity {
+	if x != nil {
+		return x.Cluster
+	}
+	return nil
 }
 
 // Who the replica is.
@@ -1564,7 +1574,7 @@ var File_switchyard_v1_feed_proto protoreflect.FileDescriptor
 
 const file_switchyard_v1_feed_proto_rawDesc = "" +
 	"\n" +
-	"\x18switchyard/v1/feed.proto\x12\rswitchyard.v1\x1a\x1egoogle/protobuf/duration.proto\"\xda\x01\n" +
+	"\x18switchyard/v1/feed.proto\x12\rswitchyard.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bswitchyard/v1/records.proto\"\xda\x01\n" +
 	"\fWatchRequest\x12,\n" +
 	"\x05hello\x18\x01 \x01(\v2\x14.switchyard.v1.HelloH\x00R\x05hello\x122\n" +
 	"\abuckets\x18\x02 \x01(\v2\x16.switchyard.v1.BucketsH\x00R\abuckets\x12/\n" +
@@ -1578,7 +1588,7 @@ const file_switchyard_v1_feed_proto_rawDesc = "" +
 	"\fwant_buckets\x18\x04 \x03(\x0e2\x14.switchyard.v1.LayerR\vwantBuckets\x12\x1a\n" +
 	"\breplicas\x18\x05 \x03(\tR\breplicas\x120\n" +
 	"\awelcome\x18\x06 \x01(\v2\x16.switchyard.v1.WelcomeR\awelcome\x123\n" +
-	"\bquestion\x18\a \x01(\v2\x17.switchyard.v1.QuestionR\bquestion\"\x94\x02\n" +
+	"\bquestion\x18\a \x01(\v2\x17.switchyard.v1.QuestionR\bquestion\"\xce\x02\n" +
 	"\x05Hello\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x1e\n" +
 	"\n" +
@@ -1589,7 +1599,8 @@ const file_switchyard_v1_feed_proto_rawDesc = "" +
 	"\adigests\x18\x05 \x01(\v2\x16.switchyard.v1.DigestsR\adigests\x123\n" +
 	"\bversions\x18\x06 \x01(\v2\x17.switchyard.v1.VersionsR\bversions\x12&\n" +
 	"\x0fstarted_unix_ms\x18\a \x01(\x03R\rstartedUnixMs\x12\x1a\n" +
-	"\boutdated\x18\b \x01(\bR\boutdated\"C\n" +
+	"\boutdated\x18\b \x01(\bR\boutdated\x128\n" +
+	"\acluster\x18\t \x01(\v2\x1e.switchyard.v1.ClusterIdentityR\acluster\"C\n" +
 	"\aWelcome\x12\x18\n" +
 	"\areplica\x18\x01 \x01(\tR\areplica\x12\x1e\n" +
 	"\n" +
@@ -1721,7 +1732,8 @@ var file_switchyard_v1_feed_proto_goTypes = []any{
 	(*Question)(nil),            // 18: switchyard.v1.Question
 	(*Answer)(nil),              // 19: switchyard.v1.Answer
 	(*KernelReading)(nil),       // 20: switchyard.v1.KernelReading
-	(*durationpb.Duration)(nil), // 21: google.protobuf.Duration
+	(*ClusterIdentity)(nil),     // 21: switchyard.v1.ClusterIdentity
+	(*durationpb.Duration)(nil), // 22: google.protobuf.Duration
 }
 var file_switchyard_v1_feed_proto_depIdxs = []int32{
 	5,  // 0: switchyard.v1.WatchRequest.hello:type_name -> switchyard.v1.Hello
@@ -1736,28 +1748,29 @@ var file_switchyard_v1_feed_proto_depIdxs = []int32{
 	18, // 9: switchyard.v1.WatchResponse.question:type_name -> switchyard.v1.Question
 	11, // 10: switchyard.v1.Hello.digests:type_name -> switchyard.v1.Digests
 	10, // 11: switchyard.v1.Hello.versions:type_name -> switchyard.v1.Versions
-	0,  // 12: switchyard.v1.Patch.layer:type_name -> switchyard.v1.Layer
-	8,  // 13: switchyard.v1.Patch.changes:type_name -> switchyard.v1.Change
-	10, // 14: switchyard.v1.Commit.versions:type_name -> switchyard.v1.Versions
-	13, // 15: switchyard.v1.Buckets.layers:type_name -> switchyard.v1.LayerBuckets
-	0,  // 16: switchyard.v1.LayerBuckets.layer:type_name -> switchyard.v1.Layer
-	21, // 17: switchyard.v1.Heartbeat.report_period:type_name -> google.protobuf.Duration
-	11, // 18: switchyard.v1.Report.applied_digests:type_name -> switchyard.v1.Digests
-	21, // 19: switchyard.v1.Report.last_sync_age:type_name -> google.protobuf.Duration
-	21, // 20: switchyard.v1.Report.last_sync_duration:type_name -> google.protobuf.Duration
-	21, // 21: switchyard.v1.Report.unapplied_age:type_name -> google.protobuf.Duration
-	16, // 22: switchyard.v1.Report.faults:type_name -> switchyard.v1.ServiceFault
-	17, // 23: switchyard.v1.Report.listener_faults:type_name -> switchyard.v1.ListenerFault
-	1,  // 24: switchyard.v1.ServiceFault.kind:type_name -> switchyard.v1.ServiceFault.Kind
-	2,  // 25: switchyard.v1.ListenerFault.kind:type_name -> switchyard.v1.ListenerFault.Kind
-	20, // 26: switchyard.v1.Answer.kernel:type_name -> switchyard.v1.KernelReading
-	3,  // 27: switchyard.v1.Feed.Watch:input_type -> switchyard.v1.WatchRequest
-	4,  // 28: switchyard.v1.Feed.Watch:output_type -> switchyard.v1.WatchResponse
-	28, // [28:29] is the sub-list for method output_type
-	27, // [27:28] is the sub-list for method input_type
-	27, // [27:27] is the sub-list for extension type_name
-	27, // [27:27] is the sub-list for extension extendee
-	0,  // [0:27] is the sub-list for field type_name
+	21, // 12: switchyard.v1.Hello.cluster:type_name -> switchyard.v1.ClusterIdentity
+	0,  // 13: switchyard.v1.Patch.layer:type_name -> switchyard.v1.Layer
+	8,  // 14: switchyard.v1.Patch.changes:type_name -> switchyard.v1.Change
+	10, // 15: switchyard.v1.Commit.versions:type_name -> switchyard.v1.Versions
+	13, // 16: switchyard.v1.Buckets.layers:type_name -> switchyard.v1.LayerBuckets
+	0,  // 17: switchyard.v1.LayerBuckets.layer:type_name -> switchyard.v1.Layer
+	22, // 18: switchyard.v1.Heartbeat.report_period:type_name -> google.protobuf.Duration
+	11, // 19: switchyard.v1.Report.applied_digests:type_name -> switchyard.v1.Digests
+	22, // 20: switchyard.v1.Report.last_sync_age:type_name -> google.protobuf.Duration
+	22, // 21: switchyard.v1.Report.last_sync_duration:type_name -> google.protobuf.Duration
+	22, // 22: switchyard.v1.Report.unapplied_age:type_name -> google.protobuf.Duration
+	16, // 23: switchyard.v1.Report.faults:type_name -> switchyard.v1.ServiceFault
+	17, // 24: switchyard.v1.Report.listener_faults:type_name -> switchyard.v1.ListenerFault
+	1,  // 25: switchyard.v1.ServiceFault.kind:type_name -> switchyard.v1.ServiceFault.Kind
+	2,  // 26: switchyard.v1.ListenerFault.kind:type_name -> switchyard.v1.ListenerFault.Kind
+	20, // 27: switchyard.v1.Answer.kernel:type_name -> switchyard.v1.KernelReading
+	3,  // 28: switchyard.v1.Feed.Watch:input_type -> switchyard.v1.WatchRequest
+	4,  // 29: switchyard.v1.Feed.Watch:output_type -> switchyard.v1.WatchResponse
+	29, // [29:30] is the sub-list for method output_type
+	28, // [28:29] is the sub-list for method input_type
+	28, // [28:28] is the sub-list for extension type_name
+	28, // [28:28] is the sub-list for extension extendee
+	0,  // [0:28] is the sub-list for field type_name
 }
 
 func init() { file_switchyard_v1_feed_proto_init() }
@@ -1765,6 +1778,7 @@ func file_switchyard_v1_feed_proto_init() {
 	if File_switchyard_v1_feed_proto != nil {
 		return
 	}
+	file_switchyard_v1_records_proto_init()
 	file_switchyard_v1_feed_proto_msgTypes[0].OneofWrappers = []any{
 		(*WatchRequest_Hello)(nil),
 		(*WatchRequest_Buckets)(nil),

@@ -95,7 +95,8 @@ const (
 	NodeState_NODE_STATE_IN_SYNC NodeState = 1
 	// A change has not reached its kernel.
 	NodeState_NODE_STATE_BEHIND NodeState = 2
-	// Its kernel writes fail, for all Services or for some.
+	// Its kernel writes fail, for all Services or for some. Or its agent is
+	// refused, because it holds the view of another cluster.
 	NodeState_NODE_STATE_FAILING NodeState = 3
 	// Nobody can tell whether its view is current: its agent has gone silent, or
 	// its replica has lost the API server or cannot be reached.
@@ -1326,7 +1327,7 @@ type NodeStatus struct {
 	// How long the oldest change not yet in its kernel has waited.
 	Lag             *durationpb.Duration `protobuf:"bytes,10,opt,name=lag,proto3" json:"lag,omitempty"`
 	AppliedRevision uint64               `protobuf:"varint,11,opt,name=applied_revision,json=appliedRevision,proto3" json:"applied_revision,omitempty"`
-	// Why its last sync failed.
+	// Why its last sync failed, or why its agent is refused.
 	Error string `protobuf:"bytes,12,opt,name=error,proto3" json:"error,omitempty"`
 	// At most 100 of its faults.
 	Faults     []*ServiceFault `protobuf:"bytes,13,rep,name=faults,proto3" json:"faults,omitempty"`

@@ -575,7 +575,9 @@ func (x *NodeRecord) GetEligible() bool {
 type ClusterRecord struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The ranges that ClusterIPs come from. Sorted, and none overlaps another.
-	ServiceCidrs  []*PrefixRecord `protobuf:"bytes,1,rep,name=service_cidrs,json=serviceCidrs,proto3" json:"service_cidrs,omitempty"`
+	ServiceCidrs []*PrefixRecord `protobuf:"bytes,1,rep,name=service_cidrs,json=serviceCidrs,proto3" json:"service_cidrs,omitempty"`
+	// Absent with manifests, and from replicas of the first release.
+	Identity      *ClusterIdentity `protobuf:"bytes,2,opt,name=identity,proto3" json:"identity,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -617,6 +619,61 @@ func (x *ClusterRecord) GetServiceCidrs() []*PrefixRecord {
 	return nil
 }
 
+func (x *ClusterRecord) GetIdentity() *ClusterIdentity {
+	if x != nil {
+		return x.Identity
+	}
+	return nil
+}
+
+// What tells one cluster from another. Two identities are of the same cluster
+// if they share a UID.
+type ClusterIdentity struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The UIDs of the cluster's oldest Services. There are several, because any
+	// one Service can be deleted.
+	ServiceUids   []string `protobuf:"bytes,1,rep,name=service_uids,json=serviceUids,proto3" json:"service_uids,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ClusterIdentity) Reset() {
+	*x = ClusterIdentity{}
+	mi := &file_switchyard_v1_records_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ClusterIdentity) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ClusterIdentity) ProtoMessage() {}
+
+func (x *ClusterIdentity) ProtoReflect() protoreflect.Message {
+	mi := &file_switchyard_v1_records_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ClusterIdentity.ProtoReflect.Descriptor instead.
+func (*ClusterIdentity) Descriptor() ([]byte, []int) {
+	return file_switchyard_v1_records_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *ClusterIdentity) GetServiceUids() []string {
+	if x != nil {
+		return x.ServiceUids
+	}
+	return nil
+}
+
 // A range of IP addresses.
 type PrefixRecord struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -628,7 +685,7 @@ type PrefixRecord struct {
 
 func (x *PrefixRecord) Reset() {
 	*x = PrefixRecord{}
-	mi := &file_switchyard_v1_records_proto_msgTypes[6]
+	mi := &file_switchyard_v1_records_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -640,7 +697,7 @@ func (x *PrefixRecord) String() string {
 func (*PrefixRecord) ProtoMessage() {}
 
 func (x *PrefixRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_records_proto_msgTypes[6]
+	mi := &file_switchyard_v1_records_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -653,7 +710,7 @@ func (x *PrefixRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PrefixRecord.ProtoReflect.Descriptor instead.
 func (*PrefixRecord) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_records_proto_rawDescGZIP(), []int{6}
+	return file_switchyard_v1_records_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *PrefixRecord) GetAddress() []byte {
@@ -683,7 +740,7 @@ type SocketRecord struct {
 
 func (x *SocketRecord) Reset() {
 	*x = SocketRecord{}
-	mi := &file_switchyard_v1_records_proto_msgTypes[7]
+	mi := &file_switchyard_v1_records_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -695,7 +752,7 @@ func (x *SocketRecord) String() string {
 func (*SocketRecord) ProtoMessage() {}
 
 func (x *SocketRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_records_proto_msgTypes[7]
+	mi := &file_switchyard_v1_records_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -708,7 +765,7 @@ func (x *SocketRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SocketRecord.ProtoReflect.Descriptor instead.
 func (*SocketRecord) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_records_proto_rawDescGZIP(), []int{7}
+	return file_switchyard_v1_records_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *SocketRecord) GetAddress() []byte {
@@ -774,9 +831,12 @@ const file_switchyard_v1_records_proto_rawDesc = "" +
 	"\x04zone\x18\x02 \x01(\tR\x04zone\x12\x1c\n" +
 	"\taddresses\x18\x03 \x03(\fR\taddresses\x128\n" +
 	"\tpod_cidrs\x18\x04 \x03(\v2\x1b.switchyard.v1.PrefixRecordR\bpodCidrs\x12\x1a\n" +
-	"\beligible\x18\x05 \x01(\bR\beligible\"Q\n" +
+	"\beligible\x18\x05 \x01(\bR\beligible\"\x8d\x01\n" +
 	"\rClusterRecord\x12@\n" +
-	"\rservice_cidrs\x18\x01 \x03(\v2\x1b.switchyard.v1.PrefixRecordR\fserviceCidrs\"<\n" +
+	"\rservice_cidrs\x18\x01 \x03(\v2\x1b.switchyard.v1.PrefixRecordR\fserviceCidrs\x12:\n" +
+	"\bidentity\x18\x02 \x01(\v2\x1e.switchyard.v1.ClusterIdentityR\bidentity\"4\n" +
+	"\x0fClusterIdentity\x12!\n" +
+	"\fservice_uids\x18\x01 \x03(\tR\vserviceUids\"<\n" +
 	"\fPrefixRecord\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\fR\aaddress\x12\x12\n" +
 	"\x04bits\x18\x02 \x01(\rR\x04bits\"q\n" +
@@ -809,34 +869,36 @@ func file_switchyard_v1_records_proto_rawDescGZIP() []byte {
 }
 
 var file_switchyard_v1_records_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_switchyard_v1_records_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
+var file_switchyard_v1_records_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_switchyard_v1_records_proto_goTypes = []any{
-	(Protocol)(0),          // 0: switchyard.v1.Protocol
-	(Role)(0),              // 1: switchyard.v1.Role
-	(*ServiceRecord)(nil),  // 2: switchyard.v1.ServiceRecord
-	(*PortRecord)(nil),     // 3: switchyard.v1.PortRecord
-	(*FamilyRecord)(nil),   // 4: switchyard.v1.FamilyRecord
-	(*EndpointRecord)(nil), // 5: switchyard.v1.EndpointRecord
-	(*NodeRecord)(nil),     // 6: switchyard.v1.NodeRecord
-	(*ClusterRecord)(nil),  // 7: switchyard.v1.ClusterRecord
-	(*PrefixRecord)(nil),   // 8: switchyard.v1.PrefixRecord
-	(*SocketRecord)(nil),   // 9: switchyard.v1.SocketRecord
+	(Protocol)(0),           // 0: switchyard.v1.Protocol
+	(Role)(0),               // 1: switchyard.v1.Role
+	(*ServiceRecord)(nil),   // 2: switchyard.v1.ServiceRecord
+	(*PortRecord)(nil),      // 3: switchyard.v1.PortRecord
+	(*FamilyRecord)(nil),    // 4: switchyard.v1.FamilyRecord
+	(*EndpointRecord)(nil),  // 5: switchyard.v1.EndpointRecord
+	(*NodeRecord)(nil),      // 6: switchyard.v1.NodeRecord
+	(*ClusterRecord)(nil),   // 7: switchyard.v1.ClusterRecord
+	(*ClusterIdentity)(nil), // 8: switchyard.v1.ClusterIdentity
+	(*PrefixRecord)(nil),    // 9: switchyard.v1.PrefixRecord
+	(*SocketRecord)(nil),    // 10: switchyard.v1.SocketRecord
 }
 var file_switchyard_v1_records_proto_depIdxs = []int32{
-	3, // 0: switchyard.v1.ServiceRecord.ports:type_name -> switchyard.v1.PortRecord
-	4, // 1: switchyard.v1.ServiceRecord.families:type_name -> switchyard.v1.FamilyRecord
-	9, // 2: switchyard.v1.ServiceRecord.withheld:type_name -> switchyard.v1.SocketRecord
-	0, // 3: switchyard.v1.PortRecord.protocol:type_name -> switchyard.v1.Protocol
-	8, // 4: switchyard.v1.FamilyRecord.source_ranges:type_name -> switchyard.v1.PrefixRecord
-	1, // 5: switchyard.v1.EndpointRecord.role:type_name -> switchyard.v1.Role
-	8, // 6: switchyard.v1.NodeRecord.pod_cidrs:type_name -> switchyard.v1.PrefixRecord
-	8, // 7: switchyard.v1.ClusterRecord.service_cidrs:type_name -> switchyard.v1.PrefixRecord
-	0, // 8: switchyard.v1.SocketRecord.protocol:type_name -> switchyard.v1.Protocol
-	9, // [9:9] is the sub-list for method output_type
-	9, // [9:9] is the sub-list for method input_type
-	9, // [9:9] is the sub-list for extension type_name
-	9, // [9:9] is the sub-list for extension extendee
-	0, // [0:9] is the sub-list for field type_name
+	3,  // 0: switchyard.v1.ServiceRecord.ports:type_name -> switchyard.v1.PortRecord
+	4,  // 1: switchyard.v1.ServiceRecord.families:type_name -> switchyard.v1.FamilyRecord
+	10, // 2: switchyard.v1.ServiceRecord.withheld:type_name -> switchyard.v1.SocketRecord
+	0,  // 3: switchyard.v1.PortRecord.protocol:type_name -> switchyard.v1.Protocol
+	9,  // 4: switchyard.v1.FamilyRecord.source_ranges:type_name -> switchyard.v1.PrefixRecord
+	1,  // 5: switchyard.v1.EndpointRecord.role:type_name -> switchyard.v1.Role
+	9,  // 6: switchyard.v1.NodeRecord.pod_cidrs:type_name -> switchyard.v1.PrefixRecord
+	9,  // 7: switchyard.v1.ClusterRecord.service_cidrs:type_name -> switchyard.v1.PrefixRecord
+	8,  // 8: switchyard.v1.ClusterRecord.identity:type_name -> switchyard.v1.ClusterIdentity
+	0,  // 9: switchyard.v1.SocketRecord.protocol:type_name -> switchyard.v1.Protocol
+	10, // [10:10] is the sub-list for method output_type
+	10, // [10:10] is the sub-list for method input_type
+	10, // [10:10] is the sub-list for extension type_name
+	10, // [10:10] is the sub-list for extension extendee
+	0,  // [0:10] is the sub-list for field type_name
 }
 
 func init() { file_switchyard_v1_records_proto_init() }
@@ -850,7 +912,7 @@ func file_switchyard_v1_records_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_switchyard_v1_records_proto_rawDesc), len(file_switchyard_v1_records_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   8,
+			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
