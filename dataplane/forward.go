@@ -13,6 +13,7 @@ import (
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/host"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/httpserver"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/modes"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/nodeinfo"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/reconcile"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/report"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/stream"
@@ -47,9 +48,7 @@ func (a *agent) forward(ctx context.Context) error {
 		a.Logger.Error("Cannot apply the conntrack settings", zap.Error(err))
 	}
 
-	store := checkpoint.Open(a.StateDir, a.Node)
-	defer store.Close()
-	keeper := checkpoint.NewKeeper(store, a.mode.Name, a.Logger, a.registry)
+	keeper := checkpoint.NewKeeper(checkpoint.NewStore(a.StateDir, a.Node), checkpoint.LoopbackAlias{}, a.mode.Name, a.Logger, a.registry)
 	desiredState := desired.New(keeper.Restore(func() bool { return backends.HaveRules(ctx) }), desired.Options{
 		Started: a.started, WriteAhead: keeper.WriteAhead, ReportDue: a.reportDue.Raise, Metrics: a.registry,
 	})
@@ -64,7 +63,7 @@ func (a *agent) forward(ctx context.Context) error {
 		defer ports.Close()
 		reconciler := reconcile.New(desiredState, reconcile.Options{
 			Family: f.Family, Backend: f.Backend, Traits: a.mode.Traits,
-			NodeSource: a.nodeSettings(backends), Flows: flows, HealthPorts: ports, KubeProxyRunning: a.kubeProxy.Running,
+			NodeSource: nodeinfo.NewSource(a.nodeSettings(backends), f.Log), Flows: flows, HealthPorts: ports, KubeProxyRunning: a.kubeProxy.Running,
 			SyncPeriod: a.SyncPeriod, MinSyncPeriod: a.MinSyncPeriod, RepairDrift: a.RepairDrift, Log: f.Log, Metrics: f.Metrics,
 		})
 		families = append(families, family{f, reconciler, flows})

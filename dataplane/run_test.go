@@ -109,8 +109,7 @@ func TestRunReturnsOnlyWhenItsGoroutinesHaveEnded(t *testing.T) {
 	if left := agentGoroutines(ours); len(left) > 0 {
 		t.Fatalf("Run has returned, and these still run:\n%s", strings.Join(left, "\n\n"))
 	}
-	store := checkpoint.Open(config.StateDir, config.Node)
-	defer store.Close()
+	store := checkpoint.NewStore(config.StateDir, config.Node)
 	if saved, err := store.Load(); saved == nil || saved.View[state.Cluster].Digest() != replica.entry.Digest() {
 		t.Errorf("the checkpoint lacks the last update: %v, %v", saved, err)
 	}

@@ -43,6 +43,7 @@ var groups = []struct {
 	{"AffinityTimeout", false, testAffinityTimeout},
 	{"SourceRanges", true, testSourceRanges},
 	{"NodePortAddresses", false, testNodePortAddresses},
+	{"DeletedNode", false, testDeletedNode},
 	{"LoopbackGuard", false, testLoopbackGuard},
 	{"HostFirewall", false, testHostFirewall},
 	{"InvalidPackets", false, testInvalidPackets},

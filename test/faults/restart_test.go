@@ -134,7 +134,7 @@ func TestRebootWithEverythingDownServesTheLastView(t *testing.T) {
 		s.must(s.agent.Kill())
 		s.flushEverything()
 		// The note of the last write is not synced, and counts only until a reboot.
-		s.must(os.Remove(s.stateFile("newest")))
+		s.must(os.RemoveAll(s.stateFile("newest")))
 		s.expectUnanswered(s.client, s.web.Target(lab.IPv4))
 		s.must(s.agent.Restart())
 		servesStale()

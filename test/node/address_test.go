@@ -24,7 +24,7 @@ func TestANodeWithNoAddressForwardsAndFollowsTheOneThatComes(t *testing.T) {
 	nodePort := uint16(service.Spec.Ports[0].NodePort)
 	s.expect(service, harness.Reaches(s.a))
 	s.ExpectAll(s.checks(s.node.Host, service, objects.ClusterIP, harness.Reaches(s.a))...)
-	s.ExpectAll(tcpAt(s.client, other, nodePort, harness.Reaches(s.a))...)
+	s.ExpectAll(tcpAt(s.client, other, nodePort, harness.Refused)...)
 	for _, address := range []string{"127.0.0.1:10282", s.node.Addr(10282).String()} {
 		_, err = s.node.GetOK(t.Context(), "http://"+address+"/readyz")
 		s.must(err)

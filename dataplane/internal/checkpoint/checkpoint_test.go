@@ -58,11 +58,7 @@ func expectSample(t *testing.T, got *Checkpoint, err error) {
 	}
 }
 
-func open(t *testing.T, dir string) *Store {
-	store := Open(dir, "node-a")
-	t.Cleanup(func() { _ = store.Close() })
-	return store
-}
+func open(dir string) *Store { return NewStore(dir, "node-a") }
 
 // The files in testdata were written by released agents, and are never rewritten.
 func TestEveryReleasedFormatOpens(t *testing.T) {
@@ -76,14 +72,29 @@ func TestEveryReleasedFormatOpens(t *testing.T) {
 
 func TestSavedCheckpointLoads(t *testing.T) {
 	dir := filepath.Join(t.TempDir(), "new")
-	if got, err := open(t, dir).Load(); got != nil || err != nil {
+	if got, err := open(dir).Load(); got != nil || err != nil {
 		t.Fatalf("before any save: got %v, %v", got, err)
 	}
-	if _, err := open(t, dir).Save(sample()); err != nil {
+	if _, err := open(dir).Save(sample()); err != nil {
 		t.Fatal(err)
 	}
-	got, err := open(t, dir).Load()
+	got, err := open(dir).Load()
 	expectSample(t, got, err)
+}
+
+func TestTheLastKnownNodeFollowsWhatTheFirstReleaseReads(t *testing.T) {
+	saved := sample()
+	saved.View[state.Cluster], saved.View[state.Zone] = state.Layer{}, state.Layer{}
+	saved.View[state.Own].Put("kube-system/dns", nil) // one entry has only one order
+	without := saved.Encode()
+	saved.LastNode = saved.View[state.Own].Get(state.Unnamed)
+	with := saved.Encode()
+	if !bytes.HasPrefix(with, without[:len(without)-sha256.Size]) {
+		t.Error("the Node changes the messages before it")
+	}
+	if got, err := Decode(with); err != nil || got.LastNode.Digest() != saved.LastNode.Digest() {
+		t.Errorf("got %+v, %v", got, err)
+	}
 }
 
 func TestEveryCutAndFlippedBitIsNoticed(t *testing.T) {
@@ -110,7 +121,7 @@ func TestUnusableCheckpointIsKeptAside(t *testing.T) {
 		if err := os.WriteFile(filepath.Join(dir, checkpointName), content, 0o600); err != nil {
 			t.Fatal(err)
 		}
-		if got, err := open(t, dir).Load(); got != nil || err == nil || !strings.Contains(err.Error(), cause) {
+		if got, err := open(dir).Load(); got != nil || err == nil || !strings.Contains(err.Error(), cause) {
 			t.Errorf("got %v, %v; want an error about %s", got, err, cause)
 		}
 		if kept, err := os.ReadFile(filepath.Join(dir, setAsideName)); err != nil || !bytes.Equal(kept, content) {
@@ -120,17 +131,17 @@ func TestUnusableCheckpointIsKeptAside(t *testing.T) {
 }
 
 func TestMarkerLastsUntilReboot(t *testing.T) {
-	dir, want := t.TempDir(), Marker{sample().Versions, sample().View.Digests(), "nftables"}
-	if open(t, dir).Marker() != nil {
+	dir, want := t.TempDir(), Marker{sample().Versions, sample().View.Digests(), "nftables", false}
+	if open(dir).Marker() != nil {
 		t.Error("an empty marker is believed")
 	}
-	if err := open(t, dir).SetMarker(want); err != nil {
+	if err := open(dir).SetMarker(want); err != nil {
 		t.Fatal(err)
 	}
-	if got := open(t, dir).Marker(); got == nil || *got != want {
+	if got := open(dir).Marker(); got == nil || *got != want {
 		t.Errorf("got %v, want %v", got, want)
 	}
-	rebooted := open(t, dir)
+	rebooted := open(dir)
 	rebooted.boot[0]++
 	if rebooted.Marker() != nil {
 		t.Error("a marker from before a reboot is believed")
@@ -139,8 +150,9 @@ func TestMarkerLastsUntilReboot(t *testing.T) {
 
 func TestHowFarACheckpointMayBeUsed(t *testing.T) {
 	saved, newer := sample(), state.Versions{Services: 4, Slices: 5, Nodes: 6}
-	same := func(mode string) *Marker { return &Marker{newer, saved.View.Digests(), mode} }
-	other := func(mode string) *Marker { return &Marker{newer, state.Digests{}, mode} }
+	same := func(mode string) *Marker { return &Marker{newer, saved.View.Digests(), mode, false} }
+	other := func(mode string) *Marker { return &Marker{newer, state.Digests{}, mode, false} }
+	void := func(mode string) *Marker { return &Marker{newer, saved.View.Digests(), mode, true} }
 	for _, c := range []struct {
 		name       string
 		saved      *Checkpoint
@@ -158,6 +170,8 @@ func TestHowFarACheckpointMayBeUsed(t *testing.T) {
 		{"crash after a change", saved, other("nftables"), true, desired.OutdatedCheckpoint, newer, false},
 		{"crash, and then another mode", saved, other("ipvs"), false, desired.SupersededCheckpoint, newer, false},
 		{"reboot", saved, nil, false, desired.OutdatedCheckpoint, saved.Versions, false},
+		{"the marker could not be written", saved, void("nftables"), true, desired.OutdatedCheckpoint, saved.Versions, true},
+		{"that, and then another mode", saved, void("ipvs"), false, desired.SupersededCheckpoint, saved.Versions, true},
 		{"the marker was lost", saved, nil, true, desired.OutdatedCheckpoint, saved.Versions, true},
 	} {
 		got := Assess(c.saved, c.marker, "nftables", c.hasRules)
@@ -173,7 +187,7 @@ func TestHowFarACheckpointMayBeUsed(t *testing.T) {
 // FuzzMarker tries each input as it is, and with a right checksum.
 func FuzzMarker(f *testing.F) {
 	var boot bootID
-	whole := Marker{sample().Versions, sample().View.Digests(), "nftables"}.encode(boot)
+	whole := Marker{sample().Versions, sample().View.Digests(), "nftables", false}.encode(boot)
 	f.Add(whole[:len(whole)-crc32.Size])
 	f.Add(append(bytes.Clone(whole[:len(whole)-1]), ^whole[len(whole)-1]))
 	f.Fuzz(func(t *testing.T, input []byte) {

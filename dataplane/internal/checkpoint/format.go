@@ -18,8 +18,9 @@ import (
 
 // A checkpoint is the magic, the format's version in four big-endian bytes, a
 // Hello that names the node, the WatchResponses of one update that builds the
-// view from nothing, and the SHA-256 of all that. Each message follows its
-// length as a varint. Records keep the bytes that they arrived as.
+// view from nothing, perhaps a Change with the last known NodeRecord, and the SHA-256
+// of all that. Each message follows its length as a varint. Records keep the bytes
+// that they arrived as. The first release stops reading at the end of the update.
 const (
 	magic         = "SWYDCKPT"
 	formatVersion = 1
@@ -32,6 +33,8 @@ type Checkpoint struct {
 	Node     string
 	View     *state.View
 	Versions state.Versions
+	// LastNode is what was last known of the Node, or nil. The view may have less.
+	LastNode *state.Entry
 	// Replicas are the control plane's addresses, as last heard.
 	Replicas []string
 }
@@ -61,6 +64,9 @@ func (c *Checkpoint) Encode() []byte {
 		add(&pb.WatchResponse{Patches: []*pb.Patch{{Layer: level.Proto(), Digest: c.View[level].Digest().Bytes()}}})
 	}
 	add(&pb.WatchResponse{Commit: &pb.Commit{Versions: c.Versions.Proto()}, Replicas: c.Replicas})
+	if c.LastNode != nil {
+		add(&pb.Change{Header: []byte(c.LastNode.Header())})
+	}
 	sum := sha256.Sum256(content)
 	return append(content, sum[:]...)
 }
@@ -102,6 +108,11 @@ func decodeMessages(body []byte) (*Checkpoint, error) {
 		}
 		if commit := message.GetCommit(); commit != nil {
 			c.Versions, c.Replicas = state.VersionsFromProto(commit.GetVersions()), message.GetReplicas()
+			var last pb.Change
+			if err := options.UnmarshalFrom(reader, &last); err != nil && !errors.Is(err, io.EOF) {
+				return nil, fmt.Errorf("reading its last Node: %w", err)
+			}
+			c.LastNode = state.NewEntry(state.Unnamed, state.Record(last.GetHeader()), nil)
 			return c, update.Commit(nil)
 		}
 	}

@@ -3,8 +3,12 @@ package checkpoint
 import (
 	"bytes"
 	"encoding/binary"
+	"errors"
 	"hash/crc32"
 	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
@@ -14,6 +18,8 @@ type Marker struct {
 	Versions state.Versions
 	Digests  state.Digests
 	Mode     string
+	// Void says that newer views may have reached the kernel, so that only Mode is known.
+	Void bool
 }
 
 type bootID [36]byte
@@ -52,27 +58,37 @@ func decodeMarker(encoded []byte, boot bootID) *Marker {
 	return marker
 }
 
-// SetMarker overwrites the marker. After one failure there is no marker for the rest of the run.
+// SetMarker overwrites the marker.
 func (s *Store) SetMarker(marker Marker) error {
-	if s.marker == nil {
-		return nil
-	}
-	_, err := s.marker.WriteAt(marker.encode(s.boot), 0)
-	if err != nil {
-		// An old marker would vouch for an old checkpoint.
-		_ = os.Remove(s.marker.Name())
-		_ = s.Close()
-	}
-	return err
+	path := filepath.Join(s.dir, markerName)
+	return s.markerIO.do(markerTimeout, func() error {
+		_ = os.MkdirAll(s.dir, 0o700)
+		file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE, 0o600)
+		if err == nil {
+			_, err = file.Write(marker.encode(s.boot))
+			err = errors.Join(err, file.Close())
+		}
+		if err != nil {
+			// Agents of the first release know of no other way to make a marker void.
+			_ = os.Remove(path)
+		}
+		return err
+	})
 }
 
-// Marker returns what was last set since the machine booted. It returns nil if
-// nothing was, or if the file cannot be kept current and so cannot be believed.
+// Marker returns what was last set since the machine booted, or nil. A marker
+// that cannot be overwritten is void.
 func (s *Store) Marker() *Marker {
-	if s.marker == nil {
+	path := filepath.Join(s.dir, markerName)
+	var marker *Marker
+	if err := s.checkpointIO.do(diskTimeout, func() error {
+		encoded, err := os.ReadFile(path)
+		if marker = decodeMarker(encoded, s.boot); marker != nil {
+			marker.Void = unix.Access(path, unix.W_OK) != nil
+		}
+		return err
+	}); err != nil {
 		return nil
 	}
-	encoded := make([]byte, markerSize)
-	n, _ := s.marker.ReadAt(encoded, 0)
-	return decodeMarker(encoded[:n], s.boot)
+	return marker
 }

@@ -15,19 +15,18 @@ const (
 	setAsideName = "checkpoint.unusable"
 )
 
-// Store is one agent's state folder.
+// Store is one agent's state folder. None of its methods waits long for the disk.
 type Store struct {
-	dir    string
-	node   string
-	boot   bootID
-	marker *os.File // nil if it cannot be written
+	dir  string
+	node string
+	boot bootID
+	// A marker must not wait for a checkpoint that is being synced.
+	markerIO, checkpointIO diskIO
 }
 
-// Open returns the store in a folder, which it makes if it can.
-func Open(dir, node string) *Store {
-	_ = os.MkdirAll(dir, 0o700)
+// NewStore returns the store in a folder, which the first write makes.
+func NewStore(dir, node string) *Store {
 	s := &Store{dir: dir, node: node}
-	s.marker, _ = os.OpenFile(filepath.Join(dir, markerName), os.O_RDWR|os.O_CREATE, 0o600)
 	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	copy(s.boot[:], id)
 	return s
@@ -37,7 +36,11 @@ func Open(dir, node string) *Store {
 // is moved aside, and the error says why.
 func (s *Store) Load() (*Checkpoint, error) {
 	path := filepath.Join(s.dir, checkpointName)
-	content, err := os.ReadFile(path)
+	var content []byte
+	err := s.checkpointIO.do(diskTimeout, func() (err error) {
+		content, err = os.ReadFile(path)
+		return err
+	})
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	} else if err != nil {
@@ -50,7 +53,8 @@ func (s *Store) Load() (*Checkpoint, error) {
 	if err == nil {
 		return c, nil
 	}
-	if moveErr := os.Rename(path, filepath.Join(s.dir, setAsideName)); moveErr != nil {
+	setAside := func() error { return os.Rename(path, filepath.Join(s.dir, setAsideName)) }
+	if moveErr := s.checkpointIO.do(diskTimeout, setAside); moveErr != nil {
 		return nil, fmt.Errorf("%s is ignored: %w", path, err)
 	}
 	return nil, fmt.Errorf("%s is set aside as %s: %w", path, setAsideName, err)
@@ -59,20 +63,25 @@ func (s *Store) Load() (*Checkpoint, error) {
 // Save replaces the checkpoint, so that a crash leaves the old one or the new,
 // and returns its size.
 func (s *Store) Save(c *Checkpoint) (size int, err error) {
+	content := c.Encode()
+	return len(content), s.checkpointIO.do(diskTimeout, func() error { return s.replace(content) })
+}
+
+func (s *Store) replace(content []byte) error {
 	path := filepath.Join(s.dir, checkpointName)
-	content, draft := c.Encode(), path+".new"
+	draft := path + ".new"
 	if err := errors.Join(os.MkdirAll(s.dir, 0o700), writeSynced(draft, content)); err != nil {
 		_ = os.Remove(draft)
-		return 0, err
+		return err
 	}
 	if err := os.Rename(draft, path); err != nil {
-		return 0, err
+		return err
 	}
 	dir, err := os.Open(s.dir)
 	if err != nil {
-		return 0, err
+		return err
 	}
-	return len(content), errors.Join(dir.Sync(), dir.Close())
+	return errors.Join(dir.Sync(), dir.Close())
 }
 
 func writeSynced(path string, content []byte) error {
@@ -84,15 +93,16 @@ func writeSynced(path string, content []byte) error {
 	return errors.Join(err, file.Sync(), file.Close())
 }
 
-func (s *Store) Close() (err error) {
-	if s.marker != nil {
-		err, s.marker = s.marker.Close(), nil
+// Remove deletes what a Keeper keeps in a folder and in the kernel.
+func Remove(dir string) error {
+	if err := new(diskIO).do(diskTimeout, func() error { return removeFiles(dir) }); err != nil {
+		// The notice stays for as long as the marker may.
+		return fmt.Errorf("emptying %s: %w", dir, err)
 	}
-	return err
+	return LoopbackAlias{}.Post("")
 }
 
-// Remove deletes what a store keeps in a folder.
-func Remove(dir string) (err error) {
+func removeFiles(dir string) (err error) {
 	for _, name := range []string{checkpointName, checkpointName + ".new", setAsideName, markerName} {
 		if e := os.Remove(filepath.Join(dir, name)); !errors.Is(e, fs.ErrNotExist) {
 			err = errors.Join(err, e)

@@ -53,6 +53,9 @@ func (s *State) AddQueue(family state.Family) *Queue {
 			q.queued.add(name, nil)
 		}
 	}
+	if s.current.Node != nil {
+		q.queued.add(state.Unnamed, nil)
+	}
 	s.queues = append(s.queues, q)
 	return q
 }
@@ -83,7 +86,7 @@ func (q *Queue) Take(retry []state.Name) Batch {
 		batch.add(name, nil)
 	}
 	for name := range batch.Services {
-		batch.Services[name] = s.current.View.Stack(name)
+		batch.Services[name] = s.current.Stack(name)
 	}
 	batch.Generation = s.generation
 	q.takenSince = cmp.Or(q.takenSince, q.queuedSince)

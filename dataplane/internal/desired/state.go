@@ -40,6 +40,9 @@ type Snapshot struct {
 	Origin Origin
 	// Versions are the newest resource versions that the node has forwarded by.
 	Versions state.Versions
+	// Node is the Node's record as rules use it: the view's, completed from what
+	// was last known. It is nil if the Node has never been seen.
+	Node *state.Entry
 	// Replicas are the control plane's addresses, as last heard.
 	Replicas []string
 	// RulesOfUnknownAge says that an earlier run left rules, and no marker of their versions.
@@ -57,7 +60,7 @@ type Generation struct {
 // Options connect a State to the rest of the agent.
 type Options struct {
 	Started time.Time
-	// WriteAhead is called for each update before any Queue gives it out. It may block.
+	// WriteAhead is called for each update before any Queue gives it out. It may block briefly.
 	WriteAhead func(state.Versions, state.Digests)
 	// ReportDue is called when the Status has changed enough to be reported. It must not block.
 	ReportDue func()
@@ -71,7 +74,7 @@ type State struct {
 	changed wake.Signal
 
 	// writingAhead keeps an update from being taken until WriteAhead has returned.
-	// It is apart from mu so that a stalled disk does not stall health checks.
+	// It is apart from mu so that a slow disk does not delay health checks.
 	writingAhead sync.Mutex
 
 	mu         sync.Mutex
@@ -86,6 +89,7 @@ type State struct {
 // New returns a State that starts from what an earlier run left.
 func New(initial Snapshot, options Options) *State {
 	initial.View = cmp.Or(initial.View, &state.View{})
+	initial.rememberNode()
 	s := &State{options: options, metrics: newMetrics(options.Metrics), changed: wake.New(), current: initial, progressed: make(chan struct{})}
 	if initial.Origin != NoView {
 		s.advance(0)
@@ -101,6 +105,7 @@ func (s *State) OpenStream() *pb.Hello {
 	s.stream++
 	c := s.current
 	hello := &pb.Hello{Digests: c.View.Digests().Proto(), Versions: c.Versions.Proto(), Outdated: c.Origin < CurrentCheckpoint}
+	hello.Cluster = c.View.Stack(state.Unnamed).Identity()
 	if c.Origin != Replica {
 		hello.StartedUnixMs = s.options.Started.UnixMilli()
 		if c.RulesOfUnknownAge {
@@ -114,7 +119,8 @@ func (s *State) OpenStream() *pb.Hello {
 // View returns the view itself, which only the goroutine that calls Accept may read.
 func (s *State) View() *state.View { return s.current.View }
 
-// Accept commits an update of View, and queues what it changed for every family.
+// Accept commits an update of View, and queues what it changed for every family. It
+// fails with state.ErrOtherCluster for a view that this node has no part in.
 func (s *State) Accept(update *state.Update, revision uint64, versions state.Versions) error {
 	s.writingAhead.Lock()
 	defer s.writingAhead.Unlock()
@@ -132,6 +138,12 @@ func (s *State) Accept(update *state.Update, revision uint64, versions state.Ver
 func (s *State) commit(update *state.Update, revision uint64, versions state.Versions) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	held, offered := s.current.View.Stack(state.Unnamed), update.Stack(state.Unnamed)
+	if offered != held {
+		if err := offered.CheckCluster(held.Identity()); err != nil {
+			return err
+		}
+	}
 	err := update.Commit(func(name state.Name, before, after *state.Entry) {
 		s.metrics.count(name, before, after)
 		// An event from before the start says nothing about how fast this agent is.
@@ -143,6 +155,9 @@ func (s *State) commit(update *state.Update, revision uint64, versions state.Ver
 	})
 	if err != nil {
 		return err
+	}
+	if offered != held {
+		s.current.rememberNode()
 	}
 	s.current.Origin, s.current.Versions = Replica, s.versionsAfter(versions)
 	s.lastCommit = versions
@@ -217,9 +232,9 @@ func (s *State) Origin() Origin {
 	return s.current.Origin
 }
 
-// Stack returns one Service's entries in the view.
+// Stack returns one Service's entries, as Snapshot.Stack does.
 func (s *State) Stack(name state.Name) state.Stack {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.current.View.Stack(name)
+	return s.current.Stack(name)
 }

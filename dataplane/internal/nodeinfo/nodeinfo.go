@@ -8,6 +8,8 @@ import (
 	"net/netip"
 	"slices"
 
+	"go.uber.org/zap"
+
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/host"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/reconcile"
@@ -16,7 +18,7 @@ import (
 
 var loopback = [...]netip.Addr{state.IPv4: netip.AddrFrom4([4]byte{127, 0, 0, 1}), state.IPv6: netip.IPv6Loopback()}
 
-// Settings are a reconcile.NodeSource.
+// Settings are what the user has said of the node.
 type Settings struct {
 	// NodeIP, if it is a specific address, replaces the Node's own of its family.
 	NodeIP netip.Addr
@@ -32,8 +34,19 @@ type Settings struct {
 	Unsupported map[state.Family]error
 }
 
+// Source is the reconcile.NodeSource of one family.
+type Source struct {
+	Settings
+	log    *zap.Logger
+	warned string // the warning that still applies
+}
+
+func NewSource(settings Settings, log *zap.Logger) *Source {
+	return &Source{Settings: settings, log: log}
+}
+
 // Describe implements reconcile.NodeSource.
-func (s Settings) Describe(family state.Family, records state.Stack) (backend.Node, error) {
+func (s *Source) Describe(family state.Family, records state.Stack) (backend.Node, error) {
 	record, nodeErr := records.Node()
 	serviceCIDRs, clusterErr := records.ServiceCIDRs()
 	addrs, hostErr := host.Addresses()
@@ -46,14 +59,45 @@ func (s Settings) Describe(family state.Family, records state.Stack) (backend.No
 			return backend.Node{}, reconcile.FatalError{Err: fmt.Errorf("cannot forward %s, the node's primary family: %w", primary, err)}
 		}
 	}
-	return s.describe(family, record, serviceCIDRs, addrs), nil
+	node := s.describe(family, record, serviceCIDRs, addrs)
+	warning := s.warning(family, record, node)
+	if warning != "" && warning != s.warned {
+		s.log.Warn(warning)
+	}
+	s.warned = warning
+	return node, nil
 }
 
-// NodePortsOnLoopback reports whether NodePorts will answer on 127.0.0.1 once the Node is known.
+// warning says how the rules may surprise the user for lack of a fact, or returns "".
+func (s Settings) warning(family state.Family, record state.Node, node backend.Node) string {
+	ofFamily := func(addr netip.Addr) bool { return state.FamilyOf(addr) == family }
+	// Most clusters have one family, and the other is not worth a warning.
+	inUse := len(node.ServiceCIDRs) > 0 || slices.ContainsFunc(record.Addrs, ofFamily) || (len(record.Addrs) == 0 && family == state.IPv4)
+	switch {
+	case !inUse:
+		return ""
+	case s.NodePortsOnPrimary && !s.primary(family, record).IsValid() && !node.NodePortsEverywhere:
+		return "NodePorts do not answer on the node's primary address, because its Node gives none in this family. " +
+			"If none is going to come, set --nodeport-addresses to a CIDR or to all"
+	case len(s.NodePortCIDRs) > 0 && !s.NodePortsOnPrimary && !slices.ContainsFunc(s.NodePortCIDRs, func(p netip.Prefix) bool { return ofFamily(p.Addr()) }):
+		return "NodePorts answer on every address of this family, because --nodeport-addresses has no CIDR of it"
+	}
+	return ""
+}
+
+// primary returns the address that "primary" stands for, which is invalid if it is not known.
+func (s Settings) primary(family state.Family, record state.Node) netip.Addr {
+	for _, addr := range append([]netip.Addr{s.NodeIP}, record.Addrs...) {
+		if specific(addr) && state.FamilyOf(addr) == family && addr != loopback[family] {
+			return addr
+		}
+	}
+	return netip.Addr{}
+}
+
+// NodePortsOnLoopback reports whether NodePorts answer on 127.0.0.1.
 func (s Settings) NodePortsOnLoopback() bool {
-	// Any address will do for the Node's, as long as it is not loopback.
-	anyNode := state.Node{Addrs: []netip.Addr{netip.MustParseAddr("192.0.2.1")}}
-	return s.describe(state.IPv4, anyNode, nil, nil).NodePortsOnLoopback
+	return s.describe(state.IPv4, state.Node{}, nil, nil).NodePortsOnLoopback
 }
 
 func specific(addr netip.Addr) bool { return addr.IsValid() && !addr.IsUnspecified() }
@@ -82,10 +126,12 @@ func (s Settings) describe(family state.Family, record state.Node, serviceCIDRs 
 	}
 
 	ranges := ofFamily(s.NodePortCIDRs)
-	if s.NodePortsOnPrimary && node.Addr != loopback[family] {
-		ranges = append(ranges, netip.PrefixFrom(node.Addr, node.Addr.BitLen()))
+	if primary := s.primary(family, record); s.NodePortsOnPrimary && primary.IsValid() {
+		ranges = append(ranges, netip.PrefixFrom(primary, primary.BitLen()))
 	}
-	node.NodePortsEverywhere = len(ranges) == 0 || slices.ContainsFunc(ranges, func(p netip.Prefix) bool { return p.Bits() == 0 })
+	// A primary address that is not known stands for no address, and never for all.
+	unrestricted := len(ranges) == 0 && !s.NodePortsOnPrimary
+	node.NodePortsEverywhere = unrestricted || slices.ContainsFunc(ranges, func(p netip.Prefix) bool { return p.Bits() == 0 })
 	covered := func(addr netip.Addr) bool {
 		return state.FamilyOf(addr) == family &&
 			(node.NodePortsEverywhere || slices.ContainsFunc(ranges, func(p netip.Prefix) bool { return p.Contains(addr) }))

@@ -21,7 +21,10 @@ func TestWhereNodePortsAnswer(t *testing.T) {
 	}{
 		{"by default", Settings{}, known, everywhere},
 		{"primary", Settings{NodePortsOnPrimary: true}, known, "false [10.0.0.1] false"},
-		{"primary, while it is unknown", Settings{NodePortsOnPrimary: true}, state.Node{}, everywhere},
+		{"primary, while it is unknown", Settings{NodePortsOnPrimary: true}, state.Node{}, "false [] false"},
+		{"primary, known only in the other family", Settings{NodePortsOnPrimary: true}, state.Node{Addrs: host[2:]}, "false [] false"},
+		{"primary, unknown beside a range", Settings{NodePortsOnPrimary: true, NodePortCIDRs: []netip.Prefix{prefix("192.168.0.0/16")}}, state.Node{}, "false [192.168.0.1] false"},
+		{"primary, overridden by loopback", Settings{NodePortsOnPrimary: true, NodeIP: addr("127.0.0.1")}, known, "false [10.0.0.1] false"},
 		{"primary, overridden", Settings{NodePortsOnPrimary: true, NodeIP: addr("192.168.0.1")}, known, "false [192.168.0.1] false"},
 		{"ranges", Settings{NodePortCIDRs: []netip.Prefix{prefix("192.168.0.0/16"), prefix("127.0.0.0/8")}}, known, "false [192.168.0.1] true"},
 		{"ranges that match nothing", Settings{NodePortCIDRs: []netip.Prefix{prefix("172.16.0.0/12")}}, known, "false [] false"},

@@ -54,7 +54,7 @@ func (r *Reconciler) serveHealthPortsFromCheckpoint() {
 			r.replaced[service.Name] = nil
 		}
 	}
-	if node, err := r.NodeSource.Describe(r.Family, snapshot.View.Stack(state.Unnamed)); err == nil {
+	if node, err := r.NodeSource.Describe(r.Family, snapshot.Stack(state.Unnamed)); err == nil {
 		r.HealthPorts.Update(node, services)
 	}
 }

@@ -23,6 +23,7 @@ import (
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/desired"
 	"github.com/switchyard-proxy/switchyard/internal/metric"
 	"github.com/switchyard-proxy/switchyard/internal/pause"
+	"github.com/switchyard-proxy/switchyard/internal/state"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
@@ -70,6 +71,9 @@ type Client struct {
 	// one that is reading the kernel does not delay the next stream.
 	background sync.WaitGroup
 
+	// otherCluster says that another cluster has been offered since a replica last served the agent.
+	otherCluster atomic.Bool
+
 	connected atomic.Bool
 	current   atomic.Pointer[time.Time] // when the view was last known to be current
 	// wantSnapshot withholds the bucket sums from the next replica, so that it sends the whole view.
@@ -86,6 +90,7 @@ func New(desiredState *desired.State, reporter Reporter, options Options) *Clien
 	c.mismatches = factory.Counter("switchyard_agent_digest_mismatches_total", "Updates dropped because they did not give the expected view.")
 	c.connections = factory.Counter("switchyard_agent_connections_total", "Streams on which a replica has served the agent.")
 	factory.Flag("switchyard_agent_connected", "1 while a replica serves the agent.", c.connected.Load)
+	factory.Flag("switchyard_agent_other_cluster", "1 while the agent keeps its rules against the view of another cluster.", c.otherCluster.Load)
 	factory.Flag("switchyard_agent_stale", "1 while the agent cannot tell whether its view is current.", c.Stale)
 	factory.GaugeFunc("switchyard_agent_view_age_seconds", "Time since the view was last known to be current, or since the agent started.", func() float64 { return time.Since(*cmp.Or(c.current.Load(), &started)).Seconds() })
 	return c
@@ -141,6 +146,8 @@ func (e ending) routine() bool { return status.Code(e.err) == codes.Aborted }
 func (c *Client) logEnding(e ending, failures int) {
 	log := c.Log.With(zap.String("replica", e.address), zap.Error(e.err))
 	switch {
+	case (errors.Is(e.err, state.ErrOtherCluster) || status.Code(e.err) == codes.NotFound) && !c.otherCluster.Swap(true):
+		log.Error(`Refusing the view of another cluster; the rules stay as they are. See "Another cluster" in the runbook`)
 	case e.routine():
 		log.Debug("Picking a replica again")
 	case e.served:

@@ -99,7 +99,9 @@ func (s *session) run(ctx context.Context, timeout time.Duration) (err error) {
 }
 
 func (s *session) handle(ctx context.Context, response *pb.WatchResponse) error {
-	if err := s.patch(response); err != nil {
+	if err := s.patch(response); errors.Is(err, state.ErrOtherCluster) {
+		return err
+	} else if err != nil {
 		// The view is untouched, and the next stream finds what differs by digest.
 		s.mismatches.Inc()
 		// If this update was itself made from our bucket sums, they are not to be trusted.
@@ -159,6 +161,7 @@ func (s *session) patch(response *pb.WatchResponse) error {
 	if !s.served {
 		s.served, s.wantSnapshot = true, false
 		s.connected.Store(true)
+		s.otherCluster.Store(false)
 		s.connections.Inc()
 		s.Log.Info("Following a replica", zap.String("replica", s.address), zap.Stringer("digest", s.desired.View().Digests()))
 	}
