@@ -47,6 +47,7 @@ var groups = []struct {
 	{"HairpinWithoutANodeName", false, testHairpinWithoutANodeName},
 	{"CNIPlugins", false, testCNIPlugins},
 	{"NodePortAddresses", false, testNodePortAddresses},
+	{"DeletedNode", false, testDeletedNode},
 	{"LoopbackGuard", false, testLoopbackGuard},
 	{"HostFirewall", false, testHostFirewall},
 	{"InvalidPackets", false, testInvalidPackets},
