@@ -41,9 +41,9 @@ var rules = []rule{
 		mustNot:  "controlplane/internal/view controlplane/internal/feed controlplane/internal/fleet controlplane/internal/streams",
 	},
 	{
-		name:     "the agent links no typed client and no informer",
+		name:     "the agent links no API client",
 		packages: "cmd/switchyard-agent dataplane",
-		mustNot:  "k8s.io/client-go/kubernetes/... k8s.io/client-go/tools/cache",
+		mustNot:  "k8s.io/client-go/...",
 	},
 	{
 		name:     "the agent's loop knows no agent, mode or kernel package",

@@ -1,5 +1,8 @@
 // Package kubeapi makes the two reads for which an agent may need the API
 // server: where the replicas are, and which CA signs them. It never watches or writes.
+//
+// It reads the kubeconfig itself, because client-go's clientcmd adds 1.5 MB to the
+// agent's 23 MB binary, and 1.5 MB to the 20 MB of memory with which it starts.
 package kubeapi
 
 import (
@@ -48,7 +51,7 @@ func New(master, kubeconfig string, service state.Name) *Client {
 
 // Check fails if there is no way to an API server. It does not contact one.
 func (c *Client) Check() error {
-	_, _, err := c.connect()
+	_, err := c.access()
 	return err
 }
 
@@ -103,21 +106,25 @@ func (c *Client) Bundle(ctx context.Context) ([]byte, error) {
 // get reads an object, which must be of that kind.
 func (c *Client) get(ctx context.Context, path, kind string, into any) error {
 	// The files are read for every request, because tokens and certificates are rotated.
-	server, transport, err := c.connect()
+	a, err := c.access()
 	if err != nil {
 		return err
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, server+path, nil)
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, a.server+path, nil)
 	if err != nil {
 		return err
 	}
 	request.Header.Set("Accept", "application/json")
 	request.Header.Set("User-Agent", "switchyard-agent/"+program.Version())
+	if a.token != "" {
+		request.Header.Set("Authorization", "Bearer "+a.token)
+	}
+	transport := &http.Transport{TLSClientConfig: a.tls, Proxy: http.ProxyFromEnvironment, DisableKeepAlives: true}
 	response, err := transport.RoundTrip(request)
 	if err != nil {
-		return fmt.Errorf("reaching the API server at %s: %w", server, err)
+		return fmt.Errorf("reaching the API server at %s: %w", a.server, err)
 	}
 	defer response.Body.Close()
 	var head struct {
@@ -130,11 +137,11 @@ func (c *Client) get(ctx context.Context, path, kind string, into any) error {
 	}
 	switch {
 	case response.StatusCode != http.StatusOK:
-		return fmt.Errorf("the API server at %s answers: %s", server, cmp.Or(head.Message, response.Status))
+		return fmt.Errorf("the API server at %s answers: %s", a.server, cmp.Or(head.Message, response.Status))
 	case err != nil:
-		return fmt.Errorf("reading the reply of the API server at %s: %w", server, err)
+		return fmt.Errorf("reading the reply of the API server at %s: %w", a.server, err)
 	case head.Kind != kind || head.Metadata.ResourceVersion == "" || head.Metadata.Continue != "":
-		return fmt.Errorf("the reply of the API server at %s is no whole %s, and begins %.60q", server, kind, body)
+		return fmt.Errorf("the reply of the API server at %s is no whole %s, and begins %.60q", a.server, kind, body)
 	}
 	return json.Unmarshal(body, into)
 }

@@ -138,6 +138,7 @@ func TestTheServerIsVerifiedAsTheKubeconfigSays(t *testing.T) {
 		"certificate-authority-data: " + base64.StdEncoding.EncodeToString(s.certificate()): true,
 		"insecure-skip-tls-verify: true": true,
 		"":                               false,
+		"certificate-authority: tls.key": false,
 		trusted + ", tls-server-name: other.invalid": false,
 	} {
 		err := s.client(t, cluster, "").get(t.Context(), "/", "ConfigMap", &struct{}{})
