@@ -76,7 +76,7 @@ func (a *agent) requiredFamily() state.Family {
 func (a *agent) nodeSettings(backends modes.Backends) nodeinfo.Settings {
 	settings := nodeinfo.Settings{
 		NodeIP: a.NodeIP, Unsupported: backends.Unsupported, NodePortCIDRs: a.NodePortCIDRs,
-		NodePortsOnPrimary: a.NodePortsOnPrimary || (a.mode.NodePortsOnPrimary && len(a.NodePortCIDRs) == 0),
+		NodePortsOnPrimary: a.NodePortsOnPrimary, PrimaryByDefault: a.mode.NodePortsOnPrimary,
 	}
 	switch a.DetectLocal {
 	case ClusterCIDR:

@@ -29,7 +29,7 @@ type agent struct {
 
 // Run runs an agent until ctx ends, and leaves its rules in place. No fault of
 // the control plane, and no failed write, makes it return. When it does return,
-// the goroutines that it started have ended.
+// the goroutines that it started have ended, except one that a hung disk holds.
 func Run(ctx context.Context, config Config) error {
 	if err := config.Check(); err != nil {
 		return err

@@ -59,8 +59,8 @@ func (n Node) Hairpins(port *state.Port, endpoint netip.AddrPort) bool {
 func (n Node) Admitted(service *state.Service) []netip.Prefix {
 	admitted := slices.Clone(service.SourceRanges)
 	// A node that holds a load-balancer IP uses it as the source of its own connections
-	// to it. So if the node is admitted, those IPs must be too.
-	if slices.ContainsFunc(admitted, func(p netip.Prefix) bool { return p.Contains(n.Addr) }) {
+	// to it. So if the node is admitted, those IPs must be too. Loopback stands for an unknown address.
+	if !n.Addr.IsLoopback() && slices.ContainsFunc(admitted, func(p netip.Prefix) bool { return p.Contains(n.Addr) }) {
 		for _, addr := range service.LoadBalancerIPs {
 			admitted = append(admitted, netip.PrefixFrom(addr, addr.BitLen()))
 		}

@@ -30,6 +30,8 @@ type Settings struct {
 	// node's own IPs. With neither, they answer on every address.
 	NodePortCIDRs      []netip.Prefix
 	NodePortsOnPrimary bool
+	// PrimaryByDefault narrows "neither" to the node's own IP, in each family that has one.
+	PrimaryByDefault bool
 	// Unsupported says why the host cannot forward a family.
 	Unsupported map[state.Family]error
 }
@@ -76,6 +78,8 @@ func (s Settings) warning(family state.Family, record state.Node, node backend.N
 	switch {
 	case !inUse:
 		return ""
+	case s.wantsPrimary() && !s.NodePortsOnPrimary && node.NodePortsEverywhere:
+		return "NodePorts answer on every address of this family, because the Node gives none and --nodeport-addresses is not set"
 	case s.NodePortsOnPrimary && !s.primary(family, record).IsValid() && !node.NodePortsEverywhere:
 		return "NodePorts do not answer on the node's primary address, because its Node gives none in this family. " +
 			"If none is going to come, set --nodeport-addresses to a CIDR or to all"
@@ -83,6 +87,10 @@ func (s Settings) warning(family state.Family, record state.Node, node backend.N
 		return "NodePorts answer on every address of this family, because --nodeport-addresses has no CIDR of it"
 	}
 	return ""
+}
+
+func (s Settings) wantsPrimary() bool {
+	return s.NodePortsOnPrimary || (s.PrimaryByDefault && len(s.NodePortCIDRs) == 0)
 }
 
 // primary returns the address that "primary" stands for, which is invalid if it is not known.
@@ -126,10 +134,10 @@ func (s Settings) describe(family state.Family, record state.Node, serviceCIDRs 
 	}
 
 	ranges := ofFamily(s.NodePortCIDRs)
-	if primary := s.primary(family, record); s.NodePortsOnPrimary && primary.IsValid() {
+	if primary := s.primary(family, record); s.wantsPrimary() && primary.IsValid() {
 		ranges = append(ranges, netip.PrefixFrom(primary, primary.BitLen()))
 	}
-	// A primary address that is not known stands for no address, and never for all.
+	// If the user asked for primary, an address that is not known stands for none, and never for all.
 	unrestricted := len(ranges) == 0 && !s.NodePortsOnPrimary
 	node.NodePortsEverywhere = unrestricted || slices.ContainsFunc(ranges, func(p netip.Prefix) bool { return p.Bits() == 0 })
 	covered := func(addr netip.Addr) bool {
