@@ -36,7 +36,6 @@ func testSpelling(t *testing.T, family state.Family, variant xtables.Variant) {
 	must(t, err)
 	settings, node := backendtest.Settings(family), backendtest.Node(family)
 	rules := xtables.NewRuleset(program, chainPrefix, hooks, settings.Metrics)
-	defer rules.Close()
 
 	detours := map[state.Socket]detour{}
 	for _, protocol := range []state.Protocol{state.TCP, state.UDP, state.SCTP} {
