@@ -13,7 +13,6 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/switchyard-proxy/switchyard/dataplane"
-	"github.com/switchyard-proxy/switchyard/internal/documents"
 	"github.com/switchyard-proxy/switchyard/internal/program"
 )
 
@@ -34,7 +33,7 @@ func main() {
 }
 
 func run(ctx context.Context, o *options) error {
-	file := o.readFile(ctx, documents.OpenFileOrPipe)
+	file := o.readFileOrPipe(ctx)
 	s, err := o.resolve(file)
 	if err != nil {
 		return err

@@ -11,7 +11,6 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/switchyard-proxy/switchyard/dataplane"
-	"github.com/switchyard-proxy/switchyard/internal/documents"
 )
 
 const head = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n"
@@ -32,7 +31,7 @@ func resolve(t *testing.T, line, file string) (settings, error) {
 	if err := flags.Parse(args); err != nil {
 		return settings{}, err
 	}
-	return o.resolve(o.readFile(t.Context(), documents.OpenFileOrPipe))
+	return o.resolve(o.readFileOrPipe(t.Context()))
 }
 
 func mustResolve(t *testing.T, line, file string) settings {

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"io/fs"
-	"os"
 	"reflect"
 	"time"
 
@@ -28,34 +27,33 @@ type source struct {
 	err   error
 }
 
-// readFile reads --config, if that was given.
-func (o *options) readFile(ctx context.Context, open func(string) (*os.File, error)) source {
-	if o.configFile == "" {
+// readFileOrPipe reads --config, if that was given.
+func (o *options) readFileOrPipe(ctx context.Context) source {
+	switch {
+	case o.configFile == "":
 		return source{}
+	case documents.IsPipe(o.configFile):
+		content, err := documents.ReadPipe(ctx, o.configFile, maxFileSize)
+		return source{content: content, piped: true, err: err}
 	}
-	file, err := open(o.configFile)
+	return o.readFile()
+}
+
+func (o *options) readFile() source {
+	file, err := documents.Open(o.configFile)
 	if err != nil {
 		return source{err: err}
 	}
 	defer file.Close()
-	// A pipe's writer may never close it, and the agent must still end on a signal.
-	defer context.AfterFunc(ctx, func() { _ = file.SetReadDeadline(time.Now()) })()
-	info, err := file.Stat()
-	if err != nil {
-		return source{err: err}
-	}
-	s := source{piped: !info.Mode().IsRegular()}
-	if s.content, s.err = documents.ReadAll(file, maxFileSize); s.err == nil && s.piped && len(s.content) == 0 {
-		s.err = errors.New("it is not a regular file, but a pipe to which nothing was written")
-	}
-	return s
+	content, err := documents.ReadAll(file, maxFileSize)
+	return source{content: content, err: err}
 }
 
 // awaitNewFile returns errFileChanged once the file says something else that is
 // valid. It polls, because a ConfigMap is updated by swapping a link further up.
 func (o *options) awaitNewFile(ctx context.Context, seen source, current settings, log *zap.Logger) error {
 	for pause.For(ctx, time.Second) {
-		file := o.readFile(ctx, documents.Open)
+		file := o.readFile()
 		if errors.Is(file.err, fs.ErrNotExist) || ((file.err == nil) == (seen.err == nil) && bytes.Equal(file.content, seen.content)) {
 			continue
 		}

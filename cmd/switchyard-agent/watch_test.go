@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
@@ -15,7 +16,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/switchyard-proxy/switchyard/dataplane"
-	"github.com/switchyard-proxy/switchyard/internal/documents"
 )
 
 func must(t *testing.T, err error) {
@@ -47,21 +47,30 @@ func TestTheFileMayBeAPipe(t *testing.T) {
 		t.Errorf("the mode is %s", mode)
 	}
 
-	o := newOptions()
-	o.configFile, _ = pipe(t)
-	ctx, cancel := context.WithCancel(t.Context())
-	go cancel()
-	if err := run(ctx, o); !errors.Is(err, os.ErrDeadlineExceeded) {
-		t.Errorf("a signal during the read gives %v", err)
+	// The writer of a named pipe may come after its reader.
+	named := filepath.Join(t.TempDir(), "pipe")
+	must(t, unix.Mkfifo(named, 0o600))
+	time.AfterFunc(100*time.Millisecond, func() { _ = os.WriteFile(named, []byte(head+"mode: ipvs"), 0) })
+	if mode := mustResolve(t, "--config="+named, "").agent.Mode; mode != dataplane.IPVS {
+		t.Errorf("with a late writer the mode is %s", mode)
+	}
+
+	unfinished, _ := pipe(t)
+	for _, path := range []string{unfinished, named} {
+		o := newOptions()
+		o.configFile = path
+		ctx, cancel := context.WithCancel(t.Context())
+		go cancel()
+		if err := run(ctx, o); !errors.Is(err, os.ErrDeadlineExceeded) {
+			t.Errorf("a signal while %s is read gives %v", path, err)
+		}
 	}
 }
 
 func TestAFileThatWouldNeverEndIsRefused(t *testing.T) {
-	abandoned := filepath.Join(t.TempDir(), "pipe")
-	must(t, unix.Mkfifo(abandoned, 0o600))
 	large := head + strings.Repeat("#\n", 1<<20)
 	for _, c := range []struct{ line, file, want string }{
-		{"--config=" + abandoned, "", "nothing was written"},
+		{"--config=" + feed(t, ""), "", "nothing was written"},
 		{"--config=" + os.DevNull, "", "not a regular file"},
 		{"--config=" + feed(t, large), "", "limit of 1 MiB"},
 		{"", large, "limit of 1 MiB"},
@@ -84,7 +93,7 @@ func TestALinkIsFollowedPastAPipeToItsNextFile(t *testing.T) {
 		return errors.Join(os.Symlink(target, o.configFile+".next"), os.Rename(o.configFile+".next", o.configFile))
 	}
 	must(t, point("old"))
-	file := o.readFile(t.Context(), documents.OpenFileOrPipe)
+	file := o.readFileOrPipe(t.Context())
 	s, err := o.resolve(file)
 	must(t, err)
 

@@ -16,9 +16,6 @@ var ErrNotRegular = errors.New("it is not a regular file")
 // Open opens a regular file, or a link to one.
 func Open(path string) (*os.File, error) { return open(path, 0) }
 
-// OpenFileOrPipe also opens a pipe, such as the shell's <(command). A pipe with no writer is empty.
-func OpenFileOrPipe(path string) (*os.File, error) { return open(path, fs.ModeNamedPipe) }
-
 func open(path string, also fs.FileMode) (*os.File, error) {
 	check := func(info fs.FileInfo, err error) error {
 		if err == nil && info.Mode().Type()&^also != 0 {

@@ -1,6 +1,7 @@
 package manifests
 
 import (
+	"context"
 	"errors"
 	"io/fs"
 	"os"
@@ -74,6 +75,8 @@ type manifest struct {
 	missingSince time.Time
 	// named says that --manifests names this very file.
 	named bool
+	// piped says that it came through a pipe, and so cannot be read again.
+	piped bool
 	// selecting has its Services whose slices a controller would make.
 	selecting []state.Name
 }
@@ -91,12 +94,12 @@ var (
 )
 
 // refresh reads the file if it has changed, and reports whether it has new content.
-func (m *manifest) refresh(agents labels.Selector, log *zap.Logger) bool {
-	if info, err := os.Stat(m.path); err == nil && m.read != nil && sameVersion(info, m.read) {
+func (m *manifest) refresh(ctx context.Context, agents labels.Selector, log *zap.Logger) bool {
+	if info, err := os.Stat(m.path); m.piped || (err == nil && m.read != nil && sameVersion(info, m.read)) {
 		return false
 	}
 	previous := m.err
-	decoded, err := m.decode()
+	decoded, err := m.decode(ctx)
 	if m.err = err; err != nil {
 		switch {
 		case previous != nil && previous.Error() == err.Error():
@@ -149,8 +152,15 @@ func (m *manifest) failure() error {
 	return m.err
 }
 
-func (m *manifest) decode() (*apiObjects, error) {
+func (m *manifest) decode(ctx context.Context) (*apiObjects, error) {
 	m.read = nil
+	if m.piped = m.named && documents.IsPipe(m.path); m.piped {
+		content, err := documents.ReadPipe(ctx, m.path, maxFileSize)
+		if err != nil {
+			return nil, err
+		}
+		return decodeFile(m.path, content)
+	}
 	file, err := documents.Open(m.path)
 	if errors.Is(err, documents.ErrNotRegular) {
 		return nil, foreignError{err}

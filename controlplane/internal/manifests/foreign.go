@@ -31,16 +31,17 @@ var objectKeys = []string{"apiversion", "kind", "metadata", "spec", "status", "i
 func decodeFile(path string, content []byte) (*apiObjects, error) {
 	name := filepath.Base(path)
 	empty := len(bytes.TrimSpace(content)) == 0
+	decoded, err := decode(content)
 	switch {
+	case err == nil && len(decoded.Services)+len(decoded.Slices)+len(decoded.Nodes)+len(decoded.ServiceCIDRs) > 0:
+		// What a file holds outweighs its name and place.
 	case name == "kustomization.yaml" || name == "kustomization.yml":
 		return nil, errKustomization
 	case name == "Chart.yaml", name == "values.yaml" && empty, bytes.Contains(content, []byte("{{")) && inChartTemplates(path):
 		return nil, errHelm
 	case empty:
 		return nil, errEmptied
-	}
-	decoded, err := decode(content)
-	if errors.Is(err, errNoKind) && holdsNoObject(content, strings.Contains(name, "values")) {
+	case errors.Is(err, errNoKind) && holdsNoObject(content, strings.Contains(name, "values")):
 		return nil, errNoObject
 	}
 	return decoded, err

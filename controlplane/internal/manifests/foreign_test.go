@@ -135,9 +135,37 @@ func TestOnlyRegularFilesAreRead(t *testing.T) {
 	f.expect("", "a", "b")
 	expectOnce(t, warnings(), "pipe.yaml it is not a regular file", "device.yaml it is not", "loop it is not")
 
-	if _, err := New(store.New(), pipe, labels.Everything(), zap.NewNop()); err == nil || !strings.Contains(err.Error(), "not a regular file") {
-		t.Errorf("a pipe in place of the folder gives %v", err)
+	if _, err := New(store.New(), os.DevNull, labels.Everything(), zap.NewNop()); err == nil || !strings.Contains(err.Error(), "not a regular file") {
+		t.Errorf("a device in place of the folder gives %v", err)
 	}
+}
+
+func TestAPipeThatIsNamedIsRead(t *testing.T) {
+	pipe := filepath.Join(t.TempDir(), "pipe")
+	if err := unix.Mkfifo(pipe, 0o600); err != nil {
+		t.Fatal(err)
+	}
+	f, _ := followPath(t, pipe)
+	if err := os.WriteFile(pipe, []byte(serviceYAML("a")), 0); err != nil {
+		t.Fatal(err)
+	}
+	f.expect("", "a")
+}
+
+func TestAManifestIsReadWhateverItsName(t *testing.T) {
+	f, _ := followPath(t, newFolder(t, map[string]string{
+		"kustomization.yaml":     serviceYAML("a"),
+		"chart/Chart.yaml":       "apiVersion: v2\nname: chart\n",
+		"chart/templates/b.yaml": "# Not a {{ template }}.\n" + serviceYAML("b"),
+	}))
+	f.expect("", "a", "b")
+}
+
+func TestAFolderOfOtherToolsFilesIsNotAnEmptyCluster(t *testing.T) {
+	f, _ := followPath(t, newFolder(t, map[string]string{"Chart.yaml": "apiVersion: v2\nname: chart\n"}))
+	f.expect("has no manifest")
+	f.write("a.yaml", serviceYAML("a"))
+	f.expect("", "a")
 }
 
 func TestWhatOnlyAClusterWouldUseIsNamed(t *testing.T) {

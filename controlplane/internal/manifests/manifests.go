@@ -19,6 +19,7 @@ import (
 
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/store"
+	"github.com/switchyard-proxy/switchyard/internal/documents"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
@@ -53,8 +54,8 @@ type Source struct {
 func New(into *store.Store, path string, agents labels.Selector, log *zap.Logger) (*Source, error) {
 	if info, err := os.Stat(path); err != nil {
 		return nil, fmt.Errorf("reading manifests: %w", err)
-	} else if !info.IsDir() && !info.Mode().IsRegular() {
-		return nil, fmt.Errorf("reading manifests: %s is not a regular file or a folder", path)
+	} else if !info.IsDir() && !info.Mode().IsRegular() && !documents.IsPipe(path) {
+		return nil, fmt.Errorf("reading manifests: %s is not a regular file, a pipe or a folder", path)
 	}
 	m := &Source{store: into, agents: agents, path: filepath.Clean(path), log: log, files: map[string]*manifest{}, relists: make(store.Relists)}
 	m.failure.Store(new(error))
@@ -94,7 +95,7 @@ func (m *Source) Run(ctx context.Context) {
 		events, errs, watch = watcher.Events, watcher.Errors, watcher.Add
 	}
 	for waiting := []chan struct{}{}; ; {
-		if m.scan(watch) {
+		if m.scan(ctx, watch) {
 			for _, met := range waiting {
 				close(met)
 			}
@@ -120,7 +121,7 @@ func (m *Source) Run(ctx context.Context) {
 }
 
 // scan reports whether the store now has exactly what the files say.
-func (m *Source) scan(watch func(folder string) error) (complete bool) {
+func (m *Source) scan(ctx context.Context, watch func(folder string) error) (complete bool) {
 	paths, folders, err := findManifests(m.path)
 	if err != nil {
 		if previous := m.Failure(); previous == nil || previous.Error() != err.Error() {
@@ -140,7 +141,7 @@ func (m *Source) scan(watch func(folder string) error) (complete bool) {
 			m.files[path] = file
 		}
 		file.missingSince = time.Time{}
-		changed = file.refresh(m.agents, m.log) || changed
+		changed = file.refresh(ctx, m.agents, m.log) || changed
 	}
 	var failure error
 	for _, path := range slices.Sorted(maps.Keys(m.files)) {
@@ -155,6 +156,10 @@ func (m *Source) scan(watch func(folder string) error) (complete bool) {
 		} else if err := file.failure(); failure == nil && err != nil {
 			failure = fmt.Errorf("%s: %w", path, err)
 		}
+	}
+	isManifest := func(path string) bool { return m.files[path].err == nil }
+	if failure == nil && !m.loaded && len(paths) > 0 && !slices.ContainsFunc(paths, isManifest) {
+		failure = fmt.Errorf("%s has no manifest: every file in it is passed over", m.path)
 	}
 	m.failure.Store(&failure)
 	// Serving a first view without a broken file's Services would remove their rules.
