@@ -54,7 +54,7 @@ func testSourceRangesAmongOtherRules(t *testing.T) {
 }
 
 // A flow that gets no reply, such as one of logs, keeps its translation and never counts as established.
-func testNarrowedRangesEndOneWayFlows(t *testing.T) {
+func testOneWayFlowsFollowSourceRanges(t *testing.T) {
 	const silentPort = 5140
 	s := newStage(t)
 	stranger := s.spareAddress(s.client)
@@ -66,11 +66,14 @@ func testNarrowedRangesEndOneWayFlows(t *testing.T) {
 	s.start(clusterCIDR)
 
 	var flows []net.Conn
-	for _, target := range s.targets(logs, objects.LoadBalancerIP) {
-		flow, err := s.client.Net.Dial(t.Context(), "udp", target.Address.String())
-		s.must(err)
-		defer flow.Close()
-		flows = append(flows, flow)
+	beginFlows := func() {
+		flows = nil
+		for _, target := range s.targets(logs, objects.LoadBalancerIP) {
+			flow, err := s.client.Net.Dial(t.Context(), "udp", target.Address.String())
+			s.must(err)
+			t.Cleanup(func() { flow.Close() })
+			flows = append(flows, flow)
+		}
 	}
 	arrives := func(flow net.Conn, wait time.Duration) bool {
 		sent, received := time.Now().String(), make([]byte, 100)
@@ -97,10 +100,23 @@ func testNarrowedRangesEndOneWayFlows(t *testing.T) {
 			})
 		}
 	}
+	beginFlows()
 	expect("while its source is admitted", true)
 	s.put(logs.LoadBalancer(stranger.Alone().Strings()...))
 	s.sync()
 	expect("once its source is shut out", when(iptables(), onPurpose(false, true), false))
+
+	// These rules let a packet that is shut out leave the node, so the kernel remembers its flow.
+	for family, program := range iptablesPrograms {
+		for _, place := range [][2]string{{"filter", "FORWARD"}, {"mangle", "PREROUTING"}} {
+			s.run(s.node.Host, program, "-w", "-t", place[0], "-I", place[1], "-s", s.client.IP[family].String(), "-j", "ACCEPT")
+		}
+	}
+	beginFlows()
+	expect("if it begins while its source is shut out", when(ipvs(), onPurpose(false, true), false))
+	s.put(logs.LoadBalancer(s.client.IP.Alone().Strings()...))
+	s.sync()
+	expect("once its source is admitted again", true)
 }
 
 // Many CNIs take pods' addresses from elsewhere than the Node's pod range.

@@ -43,7 +43,7 @@ var groups = []struct {
 	{"AffinityTimeout", false, testAffinityTimeout},
 	{"SourceRanges", true, testSourceRanges},
 	{"SourceRangesAmongOtherRules", false, testSourceRangesAmongOtherRules},
-	{"NarrowedRangesEndOneWayFlows", false, testNarrowedRangesEndOneWayFlows},
+	{"OneWayFlowsFollowSourceRanges", false, testOneWayFlowsFollowSourceRanges},
 	{"HairpinWithoutANodeName", false, testHairpinWithoutANodeName},
 	{"CNIPlugins", false, testCNIPlugins},
 	{"NodePortAddresses", false, testNodePortAddresses},

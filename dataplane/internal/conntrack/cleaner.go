@@ -1,7 +1,7 @@
 // Package conntrack deletes the conntrack entries that would keep a client from following
 // a change of the rules. Those are UDP flows, which have no end (udp.go), and TCP and SCTP
-// connections that were never answered (unanswered.go). It never deletes the entry of a
-// connection that has been answered, or of traffic that is not for a Service.
+// connections that were never answered (unanswered.go). It leaves the entries of
+// connections that have been answered, and of traffic that is not for a Service's frontend.
 package conntrack
 
 import (
@@ -123,6 +123,10 @@ func (c *Cleaner) Changed(node backend.Node, changes []backend.Change) {
 			c.ports[socket] = port
 			note(socket, before[socket], port)
 			delete(before, socket)
+			// A flow that was shut out keeps its entry if another program's rule has accepted it.
+			if socket.Protocol == state.UDP && mayAdmitMore(change) {
+				c.suspect[socket] = now
+			}
 		})
 	}
 	gone := map[*state.Port][]state.Socket{}

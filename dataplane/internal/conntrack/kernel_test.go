@@ -103,6 +103,21 @@ func TestWhichUnansweredEntriesAreDeleted(t *testing.T) {
 	}
 }
 
+func TestAConnectionThatIsAnsweredDuringAScanStays(t *testing.T) {
+	backendtest.Inside(t, func() {
+		insert(t, flow{state.TCP, at("10.0.0.1:40000"), at("10.96.0.1:80"), at("10.128.0.1:8080"), false})
+		offered := 0
+		deleted, err := deleteFlows(state.IPv4, state.TCP, func(flow) bool {
+			offered++
+			backendtest.Command(t, "conntrack", "--update", "-p", "tcp", "--sport", "40000", "-u", "SEEN_REPLY")
+			return true
+		})
+		if offered != 1 || deleted != 0 || err != nil {
+			t.Errorf("of %d entries, %d were deleted: %v", offered, deleted, err)
+		}
+	})
+}
+
 // BenchmarkScan measures a scan for unanswered connections among established ones.
 func BenchmarkScan(b *testing.B) {
 	for _, count := range []int{0, 100_000} {

@@ -53,6 +53,9 @@ func deleteFlows(family state.Family, protocol state.Protocol, stale func(flow) 
 		if f, whole := parseFlow(entry); !whole || !f.mayBeStale(protocol) || !stale(f) {
 			return
 		}
+		if protocol != state.UDP && answeredSince(deleter, entry) {
+			return
+		}
 		// A dumped entry has its zone and ID, so sending it back deletes exactly that entry.
 		if err := deleter.Get(nl.IPCTNL_MSG_CT_DELETE, entry, nil); err == nil {
 			deleted++
@@ -64,6 +67,16 @@ func deleteFlows(family state.Family, protocol state.Protocol, stale func(flow) 
 		return deleted, fmt.Errorf("reading the conntrack table: %w", err)
 	}
 	return deleted, deleteErr
+}
+
+// answeredSince reads an entry again, because a dump can deliver it long after it saw it.
+func answeredSince(conn *nfnetlink.Conn, entry nfnetlink.Attrs) (answered bool) {
+	// If the read fails, so will the deletion, which reports it.
+	_ = conn.Get(nl.IPCTNL_MSG_CT_GET, entry, func(now nfnetlink.Attrs) {
+		f, _ := parseFlow(now)
+		answered = f.answered
+	})
+	return answered
 }
 
 // mayBeStale is the test that dumpFilter asks of the kernel.

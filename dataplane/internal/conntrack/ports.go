@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
@@ -19,6 +20,12 @@ func eachFrontend(service *state.Service, f func(state.Socket, *state.Port)) {
 			f(frontend.Socket, port)
 		}
 	}
+}
+
+// mayAdmitMore reports whether a Service that had source ranges has other ones now, or none.
+func mayAdmitMore(change backend.Change) bool {
+	old, next := change.Old, change.New
+	return old != nil && old.Restricted && (!next.Restricted || !slices.Equal(old.SourceRanges, next.SourceRanges))
 }
 
 func endpointLists(port *state.Port) (lists [3][]netip.AddrPort) {

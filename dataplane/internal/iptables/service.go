@@ -117,7 +117,9 @@ func (p *portRenderer) allowSources(string) (rules xtables.Rules) {
 
 // dropOtherSources also holds when another program's rule has translated the packet first,
 // and for a flow that began before the ranges were narrowed and has had no reply.
-func (p *portRenderer) dropOtherSources(string) (rules xtables.Rules) {
+func (p *portRenderer) dropOtherSources(string) xtables.Rules {
+	// When ranges widen, this chain changes first. Meanwhile nat still diverts the new sources.
+	rules := xtables.Rule("-d", xtables.Host(xtables.Blackhole(p.family)), "-j DROP")
 	for _, source := range p.node.Admitted(p.service) {
 		rules += xtables.Rule("-m conntrack --ctorigsrc", conntrackPrefix(source), "-j RETURN")
 	}

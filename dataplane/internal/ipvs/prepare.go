@@ -49,7 +49,7 @@ func prepare(ctx context.Context, family state.Family, options Options, log *zap
 	}
 	err = errors.Join(k.checkScheduler(options.scheduler()), k.checkDummyLinks(), k.checkSets(), checkRawSockets())
 	if err == nil {
-		err = program.Check()
+		err = program.Check(xtables.Mangle)
 	}
 	if err == nil {
 		err = k.configure(options, log)

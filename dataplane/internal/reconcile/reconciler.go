@@ -145,6 +145,8 @@ func (r *Reconciler) Run(ctx context.Context) error {
 	ticker := time.NewTicker(tick)
 	defer ticker.Stop()
 	defer r.awaitBackgroundAudit()
+	ctx, stopAudit := context.WithCancel(ctx)
+	defer stopAudit()
 	r.awaitView(ctx, ticker.C)
 	r.escalate(resyncing)
 	for retry := minRetry; ctx.Err() == nil; {

@@ -66,10 +66,10 @@ func Open(ctx context.Context, family state.Family, variant Variant) (*Program, 
 // Variant returns NFT or Legacy.
 func (p *Program) Variant() Variant { return p.variant }
 
-// Check fails unless the kernel has the tables that Services need and this
-// process may use them.
-func (p *Program) Check() error {
-	for _, table := range Tables {
+// Check fails unless the kernel has the nat and filter tables and any others
+// given, and this process may use them.
+func (p *Program) Check(others ...Table) error {
+	for _, table := range append(Tables[:], others...) {
 		_, err := p.commands.List(string(table), "OUTPUT")
 		switch {
 		case err == nil || madeByNFT(err):
