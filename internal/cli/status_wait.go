@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -56,10 +55,11 @@ func (v *statusVerb) awaitHealth(ctx context.Context, c call) error {
 		}
 		var pending, gist string
 		switch {
-		case isLoginRefused(err):
+		case status.Code(err) == codes.Unauthenticated || apierrors.IsUnauthorized(err):
+			// Waiting does not fix a refused login. It may fix a missing permission, since a new role takes a moment to count.
 			return err
 		case err != nil:
-			pending = withoutAdvice(advise(err))
+			pending = withoutAdvice.FindString(advise(err))
 			gist = sourcePorts.ReplaceAllString(pending, "")
 		case v.Healthy(fleet):
 			return v.report(c, fleet)
@@ -92,21 +92,8 @@ const deadlineSlack = 20 * time.Millisecond
 // sourcePorts differ each time that the same connection fails.
 var sourcePorts = regexp.MustCompile(`:\d+->`)
 
-// isLoginRefused reports an error that waiting does not fix. A missing permission
-// is not one, since a new role takes a moment to count.
-func isLoginRefused(err error) bool {
-	return status.Code(err) == codes.Unauthenticated || apierrors.IsUnauthorized(err)
-}
-
-// withoutAdvice keeps an error's first line, and the indented lines that belong to it.
-func withoutAdvice(text string) string {
-	lines := strings.Split(text, "\n")
-	end := 1
-	for end < len(lines) && strings.HasPrefix(lines[end], " ") {
-		end++
-	}
-	return strings.Join(lines[:end], "\n")
-}
+// withoutAdvice matches an error's first line, and the indented lines that belong to it.
+var withoutAdvice = regexp.MustCompile(`^.*(\n .*)*`)
 
 // suggestWait adds a hint to the errors that a control plane gives while it starts.
 func suggestWait(err error) error {

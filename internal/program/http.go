@@ -12,7 +12,8 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
-	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/switchyard-proxy/switchyard/internal/metric"
 )
 
 // ServeHTTP serves until ctx ends, and closes the listener. It returns once every handler has.
@@ -40,10 +41,8 @@ func ServeHTTP(ctx context.Context, listener net.Listener, handler http.Handler)
 func NewRegistry(component string) *prometheus.Registry {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	promauto.With(registry).NewGauge(prometheus.GaugeOpts{
-		Name: "switchyard_build_info", Help: "Always 1; the labels name the release.",
-		ConstLabels: prometheus.Labels{"component": component, "version": Version(), "go_version": runtime.Version()},
-	}).Set(1)
+	info := metric.With(registry).Gauges("switchyard_build_info", "Always 1; the labels name the release.", "component", "version", "go_version")
+	info.WithLabelValues(component, Version(), runtime.Version()).Set(1)
 	return registry
 }
 

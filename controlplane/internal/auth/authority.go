@@ -32,18 +32,15 @@ import (
 const maxServingLifetime = 7 * 24 * time.Hour
 
 func (c *Certificates) renewOwn(ctx context.Context) error {
-	err := c.syncSecret(ctx)
-	if err != nil {
-		err = fmt.Errorf("keeping the CA in Secret %s/%s: %w", c.namespace, c.name, err)
-	} else {
-		var certificates []*x509.Certificate
-		for _, ca := range c.authorities {
-			certificates = append(certificates, ca.Leaf)
-		}
-		var published []byte
-		published, err = c.publish(ctx, encodeCertificates(certificates))
-		_ = c.setBundle(published) // an unknown bundle leaves the last one standing
+	if err := c.syncSecret(ctx); err != nil {
+		return errors.Join(fmt.Errorf("keeping the CA in Secret %s/%s: %w", c.namespace, c.name, err), c.renewServing())
 	}
+	var certificates []*x509.Certificate
+	for _, ca := range c.authorities {
+		certificates = append(certificates, ca.Leaf)
+	}
+	published, err := c.publish(ctx, encodeCertificates(certificates))
+	_ = c.setBundle(published) // an unknown bundle leaves the last one standing
 	return errors.Join(err, c.renewServing())
 }
 

@@ -62,7 +62,11 @@ func (s *Service) Explain(ctx context.Context, request *pb.ExplainRequest) (*pb.
 				"headless and ExternalName Services are not, nor those labelled for another proxy", claimant.Name)
 		}
 		c.Answer = s.readKernel(ctx, &pb.ReadKernelRequest{Node: node, Service: string(claimant.Name)}, fleetStatus)
-		s.checkSameView(c, node)
+		// The answer is an error if the node compared its kernel with another version of the Service.
+		kernel := c.Answer.GetKernel()
+		if held := kernel.GetServiceDigest(); held != nil && kernel.GetError() == "" && !bytes.Equal(held, c.View.Stack(c.Service.Name).Digest().Bytes()) {
+			kernel.Error = fmt.Sprintf("%s holds another version of the Service than replica %s: it has just changed, or one of them lags", node, s.Replica)
+		}
 		explanation, err := c.Explain()
 		if err != nil {
 			return nil, status.Error(codes.Internal, err.Error())
@@ -70,15 +74,6 @@ func (s *Service) Explain(ctx context.Context, request *pb.ExplainRequest) (*pb.
 		response.Services = append(response.Services, explanation)
 	}
 	return response, nil
-}
-
-// checkSameView marks the node's answer as an error if the node compared its kernel
-// with another version of the Service than the one being explained.
-func (s *Service) checkSameView(c explain.Case, node string) {
-	kernel := c.Answer.GetKernel()
-	if held := kernel.GetServiceDigest(); held != nil && kernel.GetError() == "" && !bytes.Equal(held, c.View.Stack(c.Service.Name).Digest().Bytes()) {
-		kernel.Error = fmt.Sprintf("%s holds another version of the Service than replica %s: it has just changed, or one of them lags", node, s.Replica)
-	}
 }
 
 // matchAddress returns a test for the frontends that IP:port, or :port, stands for on a node.

@@ -24,10 +24,7 @@ func NewNode(object *corev1.Node, agents labels.Selector) *Node {
 	}
 	for _, kind := range [...]corev1.NodeAddressType{corev1.NodeInternalIP, corev1.NodeExternalIP} {
 		for _, address := range object.Status.Addresses {
-			if address.Type != kind {
-				continue
-			}
-			if addr, ok := ParseAddr(address.Address); ok {
+			if addr, ok := ParseAddr(address.Address); ok && address.Type == kind {
 				n.AllAddrs = append(n.AllAddrs, addr)
 				if !slices.ContainsFunc(n.Addrs, func(a netip.Addr) bool { return state.FamilyOf(a) == state.FamilyOf(addr) }) {
 					n.Addrs = append(n.Addrs, addr)

@@ -10,24 +10,20 @@ import (
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
+var families = map[discoveryv1.AddressType]state.Family{discoveryv1.AddressTypeIPv4: state.IPv4, discoveryv1.AddressTypeIPv6: state.IPv6}
+
 // NewSlice converts an EndpointSlice. It returns nil for one that no proxied Service can use.
 func NewSlice(object *discoveryv1.EndpointSlice) *Slice {
 	service := object.Labels[discoveryv1.LabelServiceName]
-	if service == "" || !proxied(object.Labels) {
+	family, known := families[object.AddressType]
+	if service == "" || !known || !proxied(object.Labels) {
 		return nil
 	}
 	s := &Slice{
 		Name:      state.NewName(object.Namespace, object.Name),
 		Service:   state.NewName(object.Namespace, service),
+		Family:    family,
 		Endpoints: make([]Endpoint, 0, len(object.Endpoints)),
-	}
-	switch object.AddressType {
-	case discoveryv1.AddressTypeIPv4:
-		s.Family = state.IPv4
-	case discoveryv1.AddressTypeIPv6:
-		s.Family = state.IPv6
-	default:
-		return nil
 	}
 	for _, port := range object.Ports {
 		protocol, known := protocols[ptr.Deref(port.Protocol, corev1.ProtocolTCP)]

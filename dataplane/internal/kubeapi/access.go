@@ -9,6 +9,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"sigs.k8s.io/yaml"
@@ -54,10 +55,8 @@ type (
 )
 
 func find(list []named, name string) named {
-	for _, item := range list {
-		if item.Name == name {
-			return item
-		}
+	if i := slices.IndexFunc(list, func(item named) bool { return item.Name == name }); i >= 0 {
+		return list[i]
 	}
 	return named{}
 }
