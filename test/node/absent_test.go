@@ -43,4 +43,9 @@ func TestTheLastFactsOfANodeHoldWhileItIsAbsent(t *testing.T) {
 	bare.Status.Addresses = nil
 	s.Apply(bare)
 	expectAsBefore(http.StatusOK, s.b)
+
+	// Each IP family keeps its address, whatever the other has.
+	bare.Status.Addresses = objects.Node(s.node, "").Status.Addresses[:1]
+	s.Apply(bare)
+	expectAsBefore(http.StatusOK, s.a)
 }

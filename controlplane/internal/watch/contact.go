@@ -111,7 +111,18 @@ func (s *Source) relistSince(ctx context.Context, running *sync.WaitGroup, since
 				_ = r.relist(ctx)
 			})
 		default:
-			required.Go(func() { _ = r.relist(ctx) })
+			// A listing that was due anyway will do, so the request is withdrawn if one comes first.
+			wanted, withdraw := context.WithCancel(ctx)
+			required.Go(func() {
+				defer withdraw()
+				_ = r.relist(wanted)
+			})
+			required.Go(func() {
+				defer withdraw()
+				for !r.listedSince(since) && wanted.Err() == nil {
+					pause.For(wanted, probePeriod/10)
+				}
+			})
 		}
 	}
 	required.Wait()

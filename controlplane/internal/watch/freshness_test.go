@@ -139,6 +139,27 @@ func TestAnOutageThatBreaksTheWatchesEndsInAListing(t *testing.T) {
 	})
 }
 
+func TestAListingThatWasDueAnywayEndsAnOutage(t *testing.T) {
+	withEachCache(t, func(t *testing.T, kind cacheKind) {
+		r := start(t, kind)
+		r.set(fault{reply: func(request *http.Request) *http.Response {
+			if isWatch(request) {
+				return reply(http.StatusGone, "")
+			}
+			return reply(http.StatusBadGateway, "")
+		}})
+		// The running watches must end by themselves before the server can refuse them.
+		time.Sleep(15 * time.Minute)
+		listings := r.listed()
+		r.set(fault{})
+		r.within(50*time.Second, "it is fresh", func() bool { return !r.stale() })
+		time.Sleep(time.Minute)
+		if n := r.listed() - listings; n != 1 {
+			t.Errorf("it has listed %d times", n)
+		}
+	})
+}
+
 func TestAVersionThatFallsEndsInOneListing(t *testing.T) {
 	withEachCache(t, func(t *testing.T, kind cacheKind) {
 		r := start(t, kind)

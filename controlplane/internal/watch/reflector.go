@@ -132,6 +132,7 @@ func (r *reflector) run(ctx context.Context) {
 		requests = r.untilRelist(ctx, 0, r.subscribe(ctx, &subscription))
 	}
 	for listings, dials := newListBackoff(), newBackoff(); ctx.Err() == nil; {
+		requests = append(requests, r.waitingRequests()...)
 		version, err := r.listOnce(ctx)
 		if err != nil {
 			r.current.Store(false)
@@ -202,6 +203,11 @@ func (r *reflector) untilRelist(ctx context.Context, least time.Duration, work f
 	}
 	cancel()
 	<-ended
+	return requests
+}
+
+// waitingRequests takes the requests that the next listing will meet.
+func (r *reflector) waitingRequests() (requests []chan struct{}) {
 	for {
 		select {
 		case request := <-r.relists:

@@ -1,6 +1,11 @@
 package desired
 
-import "github.com/switchyard-proxy/switchyard/internal/state"
+import (
+	"net/netip"
+	"slices"
+
+	"github.com/switchyard-proxy/switchyard/internal/state"
+)
 
 // Stack returns one Service's entries in the view. That of state.Unnamed has Node
 // in place of the view's own record.
@@ -13,16 +18,19 @@ func (s *Snapshot) Stack(name state.Name) state.Stack {
 }
 
 // rememberNode brings Node up to date with the view. A Node that is absent keeps
-// all its facts. One that has registered again keeps its addresses until it has new ones.
+// all its facts. One that has lost its address in an IP family keeps it until it has a new one.
 func (s *Snapshot) rememberNode() {
 	records := s.View.Stack(state.Unnamed)
 	last, _ := s.Stack(state.Unnamed).Node()
 	node, err := records.Node()
+	lost := slices.DeleteFunc(slices.Clone(last.Addrs), func(old netip.Addr) bool {
+		return slices.ContainsFunc(node.Addrs, func(addr netip.Addr) bool { return state.FamilyOf(addr) == state.FamilyOf(old) })
+	})
 	switch {
 	case records[state.Own] == nil && last.Name != "":
 		node, node.Eligible = last, false
-	case err == nil && len(node.Addrs) == 0 && len(last.Addrs) > 0:
-		node.Addrs = last.Addrs
+	case err == nil && len(lost) > 0:
+		node.Addrs = append(node.Addrs, lost...)
 	default:
 		s.Node = records[state.Own]
 		return
