@@ -3,6 +3,7 @@ package state
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
@@ -32,7 +33,7 @@ type draft struct {
 func (v *View) Begin() *Update {
 	u := &Update{view: v, Triggers: map[Name][]time.Time{}}
 	for level := range u.drafts {
-		u.drafts[level] = draft{base: &v[level], digest: v[level].digest}
+		u.drafts[level] = draft{base: &v[level], changed: map[Name]*Entry{}, digest: v[level].digest}
 	}
 	return u
 }
@@ -84,17 +85,15 @@ func (d *draft) add(patch *pb.Patch, triggers map[Name][]time.Time) error {
 	if err != nil {
 		return err
 	}
-	for _, changes := range [...][]*pb.Change{patch.GetChanges(), unpacked} {
-		for _, change := range changes {
-			name := Name(change.GetService())
-			entry, err := d.get(name).Apply(change)
-			if err != nil {
-				return fmt.Errorf("%w: Service %q: %w", ErrMismatch, name, err)
-			}
-			d.put(name, entry)
-			for _, ms := range change.GetTriggeredUnixMs() {
-				triggers[name] = append(triggers[name], time.UnixMilli(ms))
-			}
+	for _, change := range slices.Concat(patch.GetChanges(), unpacked) {
+		name := Name(change.GetService())
+		entry, err := d.get(name).Apply(change)
+		if err != nil {
+			return fmt.Errorf("%w: Service %q: %w", ErrMismatch, name, err)
+		}
+		d.put(name, entry)
+		for _, ms := range change.GetTriggeredUnixMs() {
+			triggers[name] = append(triggers[name], time.UnixMilli(ms))
 		}
 	}
 	if len(patch.GetDigest()) == 0 {
@@ -141,8 +140,5 @@ func (d *draft) get(name Name) *Entry {
 
 func (d *draft) put(name Name, entry *Entry) {
 	d.digest = d.digest.Minus(d.get(name).Digest()).Plus(entry.Digest())
-	if d.changed == nil {
-		d.changed = map[Name]*Entry{}
-	}
 	d.changed[name] = entry
 }

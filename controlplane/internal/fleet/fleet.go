@@ -27,7 +27,7 @@ type Fleet struct {
 	replica     string
 	stale       func() bool
 	streams     atomic.Int64
-	propagation *propagation
+	propagation propagation
 
 	mu      sync.RWMutex
 	nodes   map[string]*node
@@ -43,7 +43,8 @@ type node struct {
 
 // New returns an empty fleet. stale says whether the replica has lost the API server.
 func New(replica string, stale func() bool, metrics prometheus.Registerer) *Fleet {
-	f := &Fleet{replica: replica, stale: stale, nodes: map[string]*node{}, refused: map[string]*refusal{}, propagation: newPropagation(metrics)}
+	f := &Fleet{replica: replica, stale: stale, nodes: map[string]*node{}, refused: map[string]*refusal{}}
+	f.propagation.histogram = metric.With(metrics).Durations("switchyard_propagation_seconds", "Time from the publication of a change until it was in a node's kernel.", 17)
 	metric.With(metrics).GaugeFunc("switchyard_streams", "Agents connected to this replica.", func() float64 { return float64(f.Streams()) })
 	return f
 }

@@ -10,7 +10,6 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
-	"github.com/switchyard-proxy/switchyard/internal/metric"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
@@ -29,10 +28,6 @@ type propagation struct {
 	start   time.Time // of the current interval
 	count   int
 	samples []time.Duration // drawn evenly from those counted
-}
-
-func newPropagation(metrics prometheus.Registerer) *propagation {
-	return &propagation{histogram: metric.With(metrics).Durations("switchyard_propagation_seconds", "Time from the publication of a change until it was in a node's kernel.", 17)}
 }
 
 func (p *propagation) observe(now time.Time, took time.Duration) {

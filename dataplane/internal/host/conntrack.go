@@ -54,7 +54,9 @@ func (c Conntrack) growTable() error {
 	if c.MaxPerCore <= 0 {
 		return nil
 	}
-	entries := max(min(c.MaxPerCore*machineCores(), maxScaledEntries), c.Min)
+	// The cores that a cpuset keeps from this process count too, since they carry traffic.
+	online, _ := cpuset.NumCPU() // 0 without /sys
+	entries := max(min(c.MaxPerCore*max(online, runtime.NumCPU()), maxScaledEntries), c.Min)
 	// All network namespaces share the table. Some kernels let any of them set its
 	// maximum, but only in the machine's own is the number of buckets writable.
 	buckets, err := os.Stat(conntrackBuckets.path())
@@ -70,10 +72,4 @@ func (c Conntrack) growTable() error {
 			"raise it on the machine, or set --conntrack-max-per-core=0", conntrackMax, current, entries)
 	}
 	return err
-}
-
-// machineCores also counts the cores that a cpuset keeps from this process, since they carry traffic too.
-func machineCores() int {
-	online, _ := cpuset.NumCPU() // 0 without /sys
-	return max(online, runtime.NumCPU())
 }

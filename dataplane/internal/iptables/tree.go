@@ -48,16 +48,13 @@ func (e entry) path() (steps []branch) {
 	}
 	last := s.Addr.As16()[15]
 	low := last & 0xf
-	if s.Addr.Is4() {
-		return []branch{
-			{fmt.Sprintf("%s-%X", root, low), fmt.Sprintf("-d 0.0.0.%d/0.0.0.15", low)},
-			{fmt.Sprintf("%s-%02X", root, last), fmt.Sprintf("-d 0.0.0.%d/0.0.0.255", last)},
-		}
+	endingIn := func(b byte) netip.Addr {
+		addr, _ := netip.AddrFromSlice(append(make([]byte, s.Addr.BitLen()/8-1), b))
+		return addr
 	}
-	suffix := func(b byte) string { return "::" + strings.TrimLeft(fmt.Sprintf("%x", b), "0") }
 	return []branch{
-		{fmt.Sprintf("%s-%X", root, low), "-d " + suffix(low) + "/::f"},
-		{fmt.Sprintf("%s-%02X", root, last), "-d " + suffix(last) + "/::ff"},
+		{fmt.Sprintf("%s-%X", root, low), fmt.Sprintf("-d %s/%s", endingIn(low), endingIn(0xf))},
+		{fmt.Sprintf("%s-%02X", root, last), fmt.Sprintf("-d %s/%s", endingIn(last), endingIn(0xff))},
 	}
 }
 

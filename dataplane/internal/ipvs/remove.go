@@ -74,11 +74,7 @@ func (k *kernel) removeOurs(ctx context.Context, sets []string) error {
 // It takes over our virtual servers, but adds them to its ipsets only when its sync ends.
 func RemoveChains(ctx context.Context, family state.Family) error {
 	for _, variant := range []xtables.Variant{xtables.NFT, xtables.Legacy} {
-		program, err := xtables.OpenIfUsed(ctx, family, variant, xtables.HasPrefix(chainPrefix))
-		if program != nil {
-			_, err = program.Remove(ctx, xtables.HasPrefix(chainPrefix))
-		}
-		if err != nil {
+		if _, err := xtables.RemoveIfUsed(ctx, family, variant, xtables.HasPrefix(chainPrefix)); err != nil {
 			return err
 		}
 	}

@@ -159,9 +159,7 @@ func (r *Reconciler) Run(ctx context.Context) error {
 			continue
 		}
 		retry = minRetry
-		if r.MinSyncPeriod > 0 {
-			pause.For(ctx, r.MinSyncPeriod)
-		}
+		pause.For(ctx, r.MinSyncPeriod)
 		r.awaitWork(ctx, ticker.C)
 	}
 	return nil

@@ -14,7 +14,6 @@ import (
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/nfnetlink"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/nftables"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/xtables"
-	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
 // markMasquerade is the one chain of kube-proxy's that others are known to jump to.
@@ -42,8 +41,9 @@ func (m *Monitor) removeFamily(ctx context.Context, f Family) error {
 	defer f.RulesRemoved()
 	found, errs := false, []error{nftables.RemoveTable(ctx, f.Family, nftablesTable)}
 	for _, variant := range variants {
-		had, err := removeChains(ctx, f.Family, variant)
-		found, errs = found || had, append(errs, err)
+		// The CNI's port mappings can be set to use kube-proxy's mark, which we honour as it did.
+		removed, err := xtables.RemoveIfUsed(ctx, f.Family, variant, kubeProxyOwns, xtables.Chain{Table: xtables.NAT, Name: markMasquerade})
+		found, errs = found || removed > 0, append(errs, err)
 	}
 	if found {
 		removeCounters()
@@ -55,16 +55,6 @@ func (m *Monitor) removeFamily(ctx context.Context, f Family) error {
 	}
 	// The kernel keeps an ipset while a rule uses it, so the IPVS objects go last.
 	return f.BetweenSyncs(ctx, func() error { return ipvs.RemoveKubeProxy(ctx, f.Family, m.ExcludeCIDRs) })
-}
-
-func removeChains(ctx context.Context, family state.Family, variant xtables.Variant) (found bool, _ error) {
-	program, err := xtables.OpenIfUsed(ctx, family, variant, kubeProxyOwns)
-	if program == nil {
-		return false, err
-	}
-	// The CNI's port mappings can be set to use its mark, which we honour as it did.
-	removed, err := program.Remove(ctx, kubeProxyOwns, xtables.Chain{Table: xtables.NAT, Name: markMasquerade})
-	return removed > 0, err
 }
 
 // removeCounters deletes kube-proxy's nfacct counters. The kernel keeps one that

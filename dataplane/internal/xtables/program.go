@@ -52,10 +52,7 @@ func Open(ctx context.Context, family state.Family, variant Variant) (*Program, 
 			return nil, fmt.Errorf("%s %w", name+suffix, ErrMissing)
 		}
 	}
-	protocol := iptables.ProtocolIPv4
-	if family == state.IPv6 {
-		protocol = iptables.ProtocolIPv6
-	}
+	protocol := [...]iptables.Protocol{state.IPv4: iptables.ProtocolIPv4, state.IPv6: iptables.ProtocolIPv6}[family]
 	commands, err := iptables.New(iptables.IPFamily(protocol), iptables.Path(name), iptables.Timeout(lockWaitSeconds))
 	if err != nil {
 		return nil, fmt.Errorf("running %s: %w", name, err)

@@ -21,6 +21,15 @@ func OpenIfUsed(ctx context.Context, family state.Family, variant Variant, owns 
 	return program, err
 }
 
+// RemoveIfUsed is OpenIfUsed, and then Remove if there is a program.
+func RemoveIfUsed(ctx context.Context, family state.Family, variant Variant, owns func(Chain) bool, shared ...Chain) (removed int, _ error) {
+	program, err := OpenIfUsed(ctx, family, variant, owns)
+	if program == nil {
+		return 0, err
+	}
+	return program.Remove(ctx, owns, shared...)
+}
+
 // Chains returns the chains that owns accepts.
 func (p *Program) Chains(ctx context.Context, owns func(Chain) bool) (map[Chain]Rules, error) {
 	found, err := p.list(ctx, owns)

@@ -3,6 +3,7 @@ package xtables
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
@@ -41,15 +42,7 @@ func (r Rules) Len() int { return strings.Count(string(r), "\n") }
 
 // Rule joins the parts of one rule, leaving out those that are empty.
 func Rule(parts ...string) Rules {
-	var b strings.Builder
-	for _, part := range parts {
-		if b.Len() > 0 && part != "" {
-			b.WriteByte(' ')
-		}
-		b.WriteString(part)
-	}
-	b.WriteByte('\n')
-	return Rules(b.String())
+	return Rules(strings.Join(slices.DeleteFunc(parts, func(part string) bool { return part == "" }), " ") + "\n")
 }
 
 // Host spells one address as -s and -d take it.

@@ -70,25 +70,23 @@ func HasPrefix(prefix string) func(Chain) bool {
 
 // Set says that a chain should exist with these rules.
 func (r *Ruleset) Set(chain Chain, rules Rules) {
-	r.resize(chain, backend.Maybe[Rules]{Value: rules, Exists: true})
+	r.uncount(chain)
+	size := r.sizes[chain.Table]
+	r.sizes[chain.Table] = Size{size.Chains + 1, size.Rules + rules.Len()}
 	r.chains.Set(chain, rules)
 }
 
 // Delete says that a chain should not exist.
 func (r *Ruleset) Delete(chain Chain) {
-	r.resize(chain, backend.Maybe[Rules]{})
+	r.uncount(chain)
 	r.chains.Delete(chain)
 }
 
-func (r *Ruleset) resize(chain Chain, next backend.Maybe[Rules]) {
-	size := r.sizes[chain.Table]
-	if old := r.chains.Want(chain); old.Exists {
-		size = Size{size.Chains - 1, size.Rules - old.Value.Len()}
+// uncount takes a chain, as it has been wanted so far, out of its table's size.
+func (r *Ruleset) uncount(chain Chain) {
+	if old, size := r.chains.Want(chain), r.sizes[chain.Table]; old.Exists {
+		r.sizes[chain.Table] = Size{size.Chains - 1, size.Rules - old.Value.Len()}
 	}
-	if next.Exists {
-		size = Size{size.Chains + 1, size.Rules + next.Value.Len()}
-	}
-	r.sizes[chain.Table] = size
 }
 
 // Size returns how much of ours a table should hold.
