@@ -105,6 +105,9 @@ func testOneWayFlowsFollowSourceRanges(t *testing.T) {
 	s.put(logs.LoadBalancer(stranger.Alone().Strings()...))
 	s.sync()
 	expect("once its source is shut out", when(iptables(), onPurpose(false, true), false))
+	if options.Proxy != harness.Switchyard && !nftables() {
+		return // kube-proxy keeps the entries of the flows below
+	}
 
 	// These rules let a packet that is shut out leave the node, so the kernel remembers its flow.
 	for family, program := range iptablesPrograms {
@@ -113,7 +116,7 @@ func testOneWayFlowsFollowSourceRanges(t *testing.T) {
 		}
 	}
 	beginFlows()
-	expect("if it begins while its source is shut out", when(ipvs(), onPurpose(false, true), false))
+	expect("if it begins while its source is shut out", false)
 	s.put(logs.LoadBalancer(s.client.IP.Alone().Strings()...))
 	s.sync()
 	expect("once its source is admitted again", true)

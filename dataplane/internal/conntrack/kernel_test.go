@@ -3,6 +3,7 @@
 package conntrack
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"os"
@@ -11,8 +12,12 @@ import (
 	"testing"
 	"time"
 
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend/backendtest"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/nfnetlink"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	"github.com/switchyard-proxy/switchyard/test/lab/netns"
 )
@@ -103,13 +108,30 @@ func TestWhichUnansweredEntriesAreDeleted(t *testing.T) {
 	}
 }
 
+// markAnswered sets the status of the table's only entry as a reply would.
+func markAnswered(t *testing.T) {
+	conn, err := nfnetlink.Open(unix.NFNL_SUBSYS_CTNETLINK, nfnetlink.Family(state.IPv4))
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer conn.Close()
+	var update nfnetlink.Builder
+	err = conn.Dump(nl.IPCTNL_MSG_CT_GET, nil, func(entry nfnetlink.Attrs) {
+		update.Bytes(nl.CTA_TUPLE_ORIG|unix.NLA_F_NESTED, entry.Get(nl.CTA_TUPLE_ORIG))
+		update.Uint32(nl.CTA_STATUS, entry.Get(nl.CTA_STATUS).Uint32()|statusSeenReply)
+	})
+	if err := errors.Join(err, conn.Get(nl.IPCTNL_MSG_CT_NEW, update.Attrs(), nil)); err != nil {
+		t.Fatal(err)
+	}
+}
+
 func TestAConnectionThatIsAnsweredDuringAScanStays(t *testing.T) {
 	backendtest.Inside(t, func() {
 		insert(t, flow{state.TCP, at("10.0.0.1:40000"), at("10.96.0.1:80"), at("10.128.0.1:8080"), false})
 		offered := 0
 		deleted, err := deleteFlows(state.IPv4, state.TCP, func(flow) bool {
 			offered++
-			backendtest.Command(t, "conntrack", "--update", "-p", "tcp", "--sport", "40000", "-u", "SEEN_REPLY")
+			markAnswered(t)
 			return true
 		})
 		if offered != 1 || deleted != 0 || err != nil {

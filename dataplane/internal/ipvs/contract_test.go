@@ -25,7 +25,7 @@ func subject(options Options) backendtest.Subject {
 	options.Variant = variant
 	return backendtest.Subject{
 		New:        func(s backend.Settings) (backend.Backend, error) { return New(context.Background(), s, options) },
-		Remove:     func(ctx context.Context, family state.Family) error { return Remove(ctx, family) },
+		Remove:     Remove,
 		Dump:       dump,
 		AddForeign: addForeign,
 		Flush:      flush,
@@ -109,7 +109,7 @@ func dump(t testing.TB, family state.Family) string {
 			note("entry", name, entry)
 		}
 	}
-	linkAddrs, _, err := k.addresses()
+	linkAddrs, err := k.addresses()
 	must(t, err)
 	note("link", k.link.index)
 	for addr := range linkAddrs {
@@ -186,10 +186,11 @@ var damages = []backendtest.Damage{
 	}},
 }
 
-// addresses returns the family's addresses on the link, and those on all others.
-func (k *kernel) addresses() (linkAddrs, otherAddrs set[netip.Addr], _ error) {
+// addresses returns the family's addresses on the link.
+func (k *kernel) addresses() (set[netip.Addr], error) {
 	if err := k.link.find(); err != nil {
-		return nil, nil, err
+		return nil, err
 	}
-	return k.link.list(addressFamily(k.family))
+	linkAddrs, _, err := k.link.list(addressFamily(k.family))
+	return linkAddrs, err
 }

@@ -42,7 +42,7 @@ func expectServer(t *testing.T, k *kernel, socket state.Socket, want bool) {
 
 func expectBound(t *testing.T, k *kernel, addr netip.Addr, want bool) {
 	t.Helper()
-	if linkAddrs, _, err := k.addresses(); linkAddrs.has(addr) != want || err != nil {
+	if linkAddrs, err := k.addresses(); linkAddrs.has(addr) != want || err != nil {
 		t.Errorf("%s is bound: %v, %v; want %v", addr, linkAddrs.has(addr), err, want)
 	}
 }
@@ -218,7 +218,7 @@ func TestGivesWayToAnotherLink(t *testing.T) {
 			eventually(t.Context(), func() bool {
 				b.(*Backend).AddressesChanged()
 				must(t, b.Commit(t.Context()))
-				linkAddrs, _, _ := k.addresses()
+				linkAddrs, _ := k.addresses()
 				return linkAddrs.has(floating) == bound
 			})
 			expectBound(t, k, floating, bound)
