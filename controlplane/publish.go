@@ -14,9 +14,8 @@ import (
 // the time that a change waits to be published.
 const revisionsPerRound = 10
 
-// publish is the store's one reader and the feed's one writer.
-// The first change after a quiet spell leaves at
-// once; those that follow closely are merged into the next revision.
+// publish is the store's one reader and the feed's one writer. The first change after
+// a quiet spell leaves at once; those that follow closely are merged into the next revision.
 func (r *replica) publish(ctx context.Context) {
 	for first := true; ; first = false {
 		select {

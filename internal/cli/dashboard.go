@@ -47,9 +47,7 @@ func (v *dashboardVerb) run(ctx context.Context, c call) error {
 		return fmt.Errorf("--listen is %q, and must be a loopback IP and a port, such as 127.0.0.1:8001: whoever reaches it uses your token", v.listen)
 	}
 	// A refusal is easier to read here than in a browser.
-	if err := c.Inspect(ctx, func(client pb.InspectClient) error {
-		ctx, cancel := context.WithTimeout(ctx, callTimeout)
-		defer cancel()
+	if err := c.Inspect(ctx, callTimeout, func(ctx context.Context, client pb.InspectClient) error {
 		_, err := client.ListNodes(ctx, &pb.ListNodesRequest{PageSize: 1})
 		return err
 	}); err != nil {

@@ -43,9 +43,7 @@ func explain(ctx context.Context, c call, node string) error {
 		}
 		request.Subject = &pb.ExplainRequest_Service{Service: service}
 	}
-	return c.Inspect(ctx, func(client pb.InspectClient) error {
-		ctx, cancel := context.WithTimeout(ctx, 2*callTimeout)
-		defer cancel()
+	return c.Inspect(ctx, 2*callTimeout, func(ctx context.Context, client pb.InspectClient) error {
 		answer, err := client.Explain(ctx, request)
 		if err != nil {
 			return err

@@ -75,9 +75,7 @@ func (v *snapshotVerb) run(ctx context.Context, c call) (err error) {
 }
 
 func (c call) snapshot(ctx context.Context, request *pb.GetSnapshotRequest) (view *pb.GetSnapshotResponse, err error) {
-	err = c.Inspect(ctx, func(client pb.InspectClient) error {
-		ctx, cancel := context.WithTimeout(ctx, 5*callTimeout)
-		defer cancel()
+	err = c.Inspect(ctx, 5*callTimeout, func(ctx context.Context, client pb.InspectClient) error {
 		stream, err := client.GetSnapshot(ctx, request)
 		if err == nil {
 			view, err = join(stream.Recv)

@@ -163,9 +163,7 @@ func (v *statusVerb) keepShowing(ctx context.Context, c call) error {
 func (c call) listNodes(ctx context.Context, filter *pb.ListNodesRequest) (*pb.ListNodesResponse, error) {
 	request, fleet := proto.CloneOf(filter), &pb.ListNodesResponse{}
 	request.PageSize = math.MaxUint32 // as many as the replica allows
-	return fleet, c.Inspect(ctx, func(client pb.InspectClient) error {
-		ctx, cancel := context.WithTimeout(ctx, callTimeout)
-		defer cancel()
+	return fleet, c.Inspect(ctx, callTimeout, func(ctx context.Context, client pb.InspectClient) error {
 		for {
 			page, err := client.ListNodes(ctx, request)
 			if err != nil {

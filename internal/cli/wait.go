@@ -77,15 +77,12 @@ func (v *waitVerb) run(ctx context.Context, c call) error {
 // Service later, which can only add to what is waited for.
 func (v *waitVerb) ask(ctx context.Context, c call, service string) (result *pb.WaitResponse, _ error) {
 	var deadline time.Time
-	for {
-		err := c.Inspect(ctx, func(client pb.InspectClient) (err error) {
+	for left := v.timeout; ; left = time.Until(deadline) {
+		err := c.Inspect(ctx, left+stragglerTimeout, func(ctx context.Context, client pb.InspectClient) (err error) {
 			if deadline.IsZero() { // logging in does not count
 				deadline = time.Now().Add(v.timeout)
 			}
-			left := max(time.Until(deadline), time.Millisecond)
-			ctx, cancel := context.WithTimeout(ctx, left+stragglerTimeout)
-			defer cancel()
-			result, err = client.Wait(ctx, &pb.WaitRequest{Service: service, Timeout: durationpb.New(left)})
+			result, err = client.Wait(ctx, &pb.WaitRequest{Service: service, Timeout: durationpb.New(max(time.Until(deadline), time.Millisecond))})
 			return err
 		})
 		lost := status.Code(err) == codes.Unavailable || errors.Is(err, reach.ErrNoReplica)

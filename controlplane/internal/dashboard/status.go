@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"maps"
 	"slices"
 	"strconv"
 	"sync"
@@ -54,8 +53,9 @@ type agent struct {
 
 // tally is how many nodes have something in common.
 type tally[T comparable] struct {
-	Of    T   `json:"of"`
-	Nodes int `json:"nodes"`
+	Of    T      `json:"of"`
+	Nodes int    `json:"nodes"`
+	text  string // for an order among equals
 }
 
 type statusCache struct {
@@ -110,16 +110,10 @@ func readStatus(ctx context.Context, inspect pb.InspectServer) (*fleetStatus, er
 }
 
 func commonest[T comparable](counts map[T]int, most int) []tally[T] {
-	texts := make(map[T]string, len(counts)) // for an order among equals
-	for key := range counts {
-		texts[key] = fmt.Sprint(key)
+	tallies := make([]tally[T], 0, len(counts))
+	for key, nodes := range counts {
+		tallies = append(tallies, tally[T]{key, nodes, fmt.Sprint(key)})
 	}
-	keys := slices.SortedFunc(maps.Keys(counts), func(a, b T) int {
-		return cmp.Or(cmp.Compare(counts[b], counts[a]), cmp.Compare(texts[a], texts[b]))
-	})
-	tallies := make([]tally[T], min(len(keys), most))
-	for i := range tallies {
-		tallies[i] = tally[T]{keys[i], counts[keys[i]]}
-	}
-	return tallies
+	slices.SortFunc(tallies, func(a, b tally[T]) int { return cmp.Or(cmp.Compare(b.Nodes, a.Nodes), cmp.Compare(a.text, b.text)) })
+	return tallies[:min(len(tallies), most)]
 }

@@ -98,14 +98,16 @@ func (c *Client) Close() {
 	c.current = nil
 }
 
-// Inspect runs f with a client of one replica. If that replica fails to answer,
-// the next call picks one afresh.
-func (c *Client) Inspect(ctx context.Context, f func(pb.InspectClient) error) error {
+// Inspect runs f with a client of one replica. The timeout starts once that replica
+// is found. If it fails to answer, the next call picks one afresh.
+func (c *Client) Inspect(ctx context.Context, timeout time.Duration, f func(context.Context, pb.InspectClient) error) error {
 	l, err := c.link(ctx)
 	if err != nil {
 		return err
 	}
-	if err = f(pb.NewInspectClient(l.conn)); err != nil && l.silent.Load() {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	if err = f(ctx, pb.NewInspectClient(l.conn)); err != nil && l.silent.Load() {
 		return status.Errorf(codes.Unavailable, "%s has stopped answering", l.name)
 	}
 	if code := status.Code(err); code == codes.Unavailable || code == codes.DeadlineExceeded {
