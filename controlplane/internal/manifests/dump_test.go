@@ -88,7 +88,7 @@ func TestADumpOfALargeClusterIsWellWithinTheLimits(t *testing.T) {
 	t.Logf("the dump has %d MiB", dump.Len()>>20)
 
 	m := manifest{path: filepath.Join(newFolder(t, map[string]string{"dump.yaml": dump.String()}), "dump.yaml")}
-	decoded, err := m.decode()
+	decoded, err := m.decode(t.Context())
 	if err != nil {
 		t.Fatal(err)
 	}
