@@ -3,6 +3,7 @@
 package node
 
 import (
+	"errors"
 	"fmt"
 	"regexp"
 	"slices"
@@ -18,21 +19,36 @@ import (
 // from which all that has no bearing on packets is left out.
 type kernel map[proxy.Mode][]string
 
-func (s *stage) readKernel() kernel {
+// readKernel tries again when a tool fails, as they do if an object goes while it is being listed.
+func (s *stage) readKernel() (k kernel) {
 	s.t.Helper()
+	harness.Eventually(s.t, func() (failures error) {
+		k = listKernel(func(program string, args ...string) string {
+			output, err := s.node.Run(program, args...)
+			if failures = errors.Join(failures, err); err != nil {
+				return ""
+			}
+			return output
+		})
+		return failures
+	})
+	return k
+}
+
+func listKernel(run func(program string, args ...string) string) kernel {
 	k := kernel{
-		proxy.IPTablesNFT:    iptablesLines(s.run("sh", "-ec", `for t in nat filter; do iptables-nft-save -t $t; ip6tables-nft-save -t $t; done`)),
-		proxy.IPTablesLegacy: iptablesLines(s.run("sh", "-ec", `iptables-legacy-save; ip6tables-legacy-save`)),
+		proxy.IPTablesNFT:    iptablesLines(run("sh", "-ec", `for t in nat filter; do iptables-nft-save -t $t; ip6tables-nft-save -t $t; done`)),
+		proxy.IPTablesLegacy: iptablesLines(run("sh", "-ec", `iptables-legacy-save; ip6tables-legacy-save`)),
 	}
-	for table := range strings.Lines(s.run("nft", "list", "tables")) {
+	for table := range strings.Lines(run("nft", "list", "tables")) {
 		if name := strings.Fields(table)[2]; !slices.Contains([]string{"nat", "filter", "mangle"}, name) { // those are iptables-nft's
-			k[proxy.NFTables] = append(k[proxy.NFTables], nftLines(s.run("nft", "--stateless", "list "+table))...)
+			k[proxy.NFTables] = append(k[proxy.NFTables], nftLines(run("nft", "--stateless", "list "+table))...)
 		}
 	}
 	if slices.Contains(modes, proxy.IPVS) {
-		k[proxy.IPVS] = ipvsLines(s.run("cat", "/proc/net/ip_vs"))
-		k[proxy.IPVS] = append(k[proxy.IPVS], ipsetLine.FindAllString(s.run("ipset", "save"), -1)...)
-		k[proxy.IPVS] = append(k[proxy.IPVS], addressLine.FindAllString(s.run("ip", "-oneline", "address"), -1)...)
+		k[proxy.IPVS] = ipvsLines(run("cat", "/proc/net/ip_vs"))
+		k[proxy.IPVS] = append(k[proxy.IPVS], ipsetLine.FindAllString(run("ipset", "save"), -1)...)
+		k[proxy.IPVS] = append(k[proxy.IPVS], addressLine.FindAllString(run("ip", "-oneline", "address"), -1)...)
 	}
 	for _, lines := range k {
 		slices.Sort(lines)

@@ -19,6 +19,9 @@ func TestOneEndpointCostsOneSmallMessageAndOneChain(t *testing.T) {
 	s := newStage(t, harness.APIServer)
 	fakes := s.AddFakePods("fake-pods", s.nodes()...)
 	service, endpoints := objects.NewService("web").Families(lab.IPv4), fakes.Endpoints(0, 100)
+	for i := range endpoints {
+		endpoints[i].Node = fakes.Name // one that names no node may be local, and so has a chain of its own
+	}
 	s.Apply(service.Backed(endpoints...)...)
 	for i := range 10 {
 		s.Apply(objects.NewService(fmt.Sprint("bystander-", i)).Backed(fakes.Endpoints(1000+i, 3)...)...)
