@@ -148,7 +148,7 @@ func flush(t testing.TB, family state.Family) {
 	k := byHand(t, family)
 	must(t, k.table.handle.Flush())
 	must(t, k.link.handle.LinkDel(k.link.device()))
-	for _, table := range xtables.Tables {
+	for _, table := range append(xtables.Tables[:], xtables.Mangle) {
 		backendtest.Command(t, iptables(family), "-t", string(table), "-F")
 	}
 	for r := range roleCount {
