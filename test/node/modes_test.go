@@ -100,7 +100,11 @@ func TestOtherProgramsRulesOutliveTheAgentAndItsCleanUp(t *testing.T) {
 			program, address.String(), s.b.Addr(objects.PodPort).String())
 		theirs = append(theirs, harness.Check{From: s.client, To: lab.TCP.To(address, objects.ServicePort), Want: harness.Reaches(s.b)})
 	}
-	mangle := func() string { return s.run("nft", "list", "table", "ip", "mangle") }
+	// iptables-nft makes a built-in chain at its first use, and leaves it there empty.
+	const emptyOutput = "\n\tchain OUTPUT {\n\t\ttype route hook output priority mangle; policy accept;\n\t}\n"
+	mangle := func() string {
+		return strings.Replace(s.run("nft", "list", "table", "ip", "mangle"), emptyOutput, "", 1)
+	}
 	before, mangleBefore := s.readKernel(), mangle()
 
 	service := elaborate()
