@@ -57,7 +57,7 @@ func (s *Service) Describe() *pb.ServiceView {
 	for _, port := range s.Ports {
 		p := &pb.PortView{
 			Name: port.Name, Protocol: port.Protocol.Proto(), SelectedBy: port.SelectedBy.Proto(),
-			ClusterEndpoints: texts(port.Cluster), LocalEndpoints: texts(port.Local),
+			ClusterEndpoints: texts(port.Cluster.Slice()), LocalEndpoints: texts(port.Local.Slice()),
 		}
 		for _, f := range port.Frontends {
 			p.Frontends = append(p.Frontends, &pb.FrontendView{Kind: f.Kind.String(), Address: f.Address()})

@@ -8,8 +8,8 @@ import (
 	"google.golang.org/protobuf/encoding/protowire"
 )
 
-// The field numbers of pb.EndpointRecord. Every change reads and writes all of
-// a Service's endpoints, so these records bypass the generated code.
+// The field numbers of pb.EndpointRecord. Most of a view is endpoints,
+// so these records bypass the generated code.
 const (
 	endpointPortName protowire.Number = iota + 1
 	endpointRole

@@ -1,9 +1,12 @@
 package state
 
 import (
+	"cmp"
 	"errors"
 	"slices"
+	"strings"
 
+	"github.com/switchyard-proxy/switchyard/internal/sorted"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
@@ -11,24 +14,25 @@ import (
 // header, which is a Service's Spec, a Node, or the cluster's settings.
 type Record string
 
+func (r Record) Compare(other Record) int { return strings.Compare(string(r), string(other)) }
+
 // Entry is one Service's records in one layer. It is immutable, so it can be
 // shared without locks. A nil *Entry has no records, and no other Entry is empty.
 type Entry struct {
 	name      Name
 	header    Record
-	endpoints []Record // sorted, distinct
+	endpoints sorted.Set[Record]
 	digest    Digest
 }
 
-// NewEntry returns an entry that owns endpoints, or nil if there are no records.
+// NewEntry returns an entry, or nil if there are no records. It reorders endpoints.
 func NewEntry(name Name, header Record, endpoints []Record) *Entry {
 	if header == "" && len(endpoints) == 0 {
 		return nil
 	}
-	slices.Sort(endpoints)
-	e := &Entry{name: name, header: header, endpoints: slices.Compact(endpoints)}
+	e := &Entry{name: name, header: header, endpoints: sorted.Of(endpoints...)}
 	e.digest = hash(name, headerRecord, header)
-	for _, record := range e.endpoints {
+	for record := range e.endpoints.All() {
 		e.digest = e.digest.Plus(hash(name, endpointRecord, record))
 	}
 	return e
@@ -45,10 +49,10 @@ func (e *Entry) Header() Record {
 	return e.header
 }
 
-// Endpoints returns the endpoint records, which the caller must not change.
-func (e *Entry) Endpoints() []Record {
+// Endpoints returns the endpoint records.
+func (e *Entry) Endpoints() sorted.Set[Record] {
 	if e == nil {
-		return nil
+		return sorted.Set[Record]{}
 	}
 	return e.endpoints
 }
@@ -74,84 +78,41 @@ func Diff(name Name, from, to *Entry) *pb.Change {
 	if to.Header() != from.Header() {
 		change.Header = []byte(to.header)
 	}
-	before, after := from.Endpoints(), to.Endpoints()
-	for len(before) > 0 || len(after) > 0 {
-		switch {
-		case len(after) == 0 || (len(before) > 0 && before[0] < after[0]):
-			change.Removed, before = append(change.Removed, []byte(before[0])), before[1:]
-		case len(before) == 0 || after[0] < before[0]:
-			change.Added, after = append(change.Added, []byte(after[0])), after[1:]
-		default:
-			before, after = before[1:], after[1:]
-		}
-	}
+	removed, added := from.Endpoints().Diff(to.Endpoints())
+	change.Removed, change.Added = convert(removed, Record.bytes), convert(added, Record.bytes)
 	return change
 }
+
+func (r Record) bytes() []byte { return []byte(r) }
+
+func recordOf(encoded []byte) Record { return Record(encoded) }
 
 // Apply returns the entry after a change. It fails if the change was made for
 // an entry with other records.
 func (e *Entry) Apply(change *pb.Change) (*Entry, error) {
-	next := Entry{name: Name(change.GetService())}
-	if e != nil && !change.GetClear() {
-		next = *e
+	if change.GetClear() {
+		e = nil
 	}
-	if header := Record(change.GetHeader()); header != "" {
-		next.digest = next.digest.Minus(hash(next.name, headerRecord, next.header)).Plus(hash(next.name, headerRecord, header))
-		next.header = header
+	header := cmp.Or(Record(change.GetHeader()), e.Header())
+	return e.Edit(Name(change.GetService()), header, convert(change.GetRemoved(), recordOf), convert(change.GetAdded(), recordOf))
+}
+
+// Edit returns the entry with a header, without some endpoints, and then with some others.
+// It costs what changes, and reorders both lists.
+func (e *Entry) Edit(name Name, header Record, removed, added []Record) (*Entry, error) {
+	if slices.Contains(added, "") {
+		return nil, errors.New("it adds an empty endpoint")
 	}
-	if err := next.remove(sortedRecords(change.GetRemoved())); err != nil {
+	endpoints, err := e.Endpoints().Edit(removed, added)
+	if err != nil || (header == "" && endpoints.Empty()) {
 		return nil, err
 	}
-	if err := next.add(sortedRecords(change.GetAdded())); err != nil {
-		return nil, err
+	digest := e.Digest().Minus(hash(name, headerRecord, e.Header())).Plus(hash(name, headerRecord, header))
+	for _, record := range removed {
+		digest = digest.Minus(hash(name, endpointRecord, record))
 	}
-	if next.header == "" && len(next.endpoints) == 0 {
-		return nil, nil
+	for _, record := range added {
+		digest = digest.Plus(hash(name, endpointRecord, record))
 	}
-	return &next, nil
-}
-
-func (e *Entry) remove(records []Record) error {
-	if len(records) == 0 {
-		return nil
-	}
-	kept, rest := make([]Record, 0, len(e.endpoints)), e.endpoints
-	for _, record := range records {
-		i, found := slices.BinarySearch(rest, record)
-		if !found {
-			return errors.New("it removes an endpoint that is absent")
-		}
-		kept, rest = append(kept, rest[:i]...), rest[i+1:]
-		e.digest = e.digest.Minus(hash(e.name, endpointRecord, record))
-	}
-	kept = append(kept, rest...)
-	e.endpoints = kept
-	return nil
-}
-
-func (e *Entry) add(records []Record) error {
-	if len(records) == 0 {
-		return nil
-	}
-	merged, rest := make([]Record, 0, len(e.endpoints)+len(records)), e.endpoints
-	for n, record := range records {
-		i, found := slices.BinarySearch(rest, record)
-		if found || record == "" || (n > 0 && records[n-1] == record) {
-			return errors.New("it adds an endpoint that is empty or already present")
-		}
-		merged, rest = append(append(merged, rest[:i]...), record), rest[i:]
-		e.digest = e.digest.Plus(hash(e.name, endpointRecord, record))
-	}
-	merged = append(merged, rest...)
-	e.endpoints = merged
-	return nil
-}
-
-func sortedRecords(encoded [][]byte) []Record {
-	records := make([]Record, len(encoded))
-	for i, b := range encoded {
-		records[i] = Record(b)
-	}
-	slices.Sort(records)
-	return records
+	return &Entry{name, header, endpoints, digest}, nil
 }

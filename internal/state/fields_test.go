@@ -48,8 +48,10 @@ func resolve(t *testing.T, spec *state.Spec, local state.Endpoint) *state.Servic
 	selected := func(target string) []state.Record {
 		return []state.Record{state.Endpoint{PortName: "dns", Role: state.RoleCluster, Target: netip.MustParseAddrPort(target)}.Encode()}
 	}
+	inCluster := local
+	inCluster.Role = state.RoleCluster
 	service, err := state.Stack{
-		state.NewEntry("a/b", spec.Encode(), selected("10.244.1.7:5353")),
+		state.NewEntry("a/b", spec.Encode(), []state.Record{inCluster.Encode()}),
 		state.NewEntry("a/b", "", selected("10.244.2.7:5353")),
 		state.NewEntry("a/b", "", []state.Record{local.Encode()}),
 	}.Resolve(state.IPv4)

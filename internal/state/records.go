@@ -2,6 +2,7 @@ package state
 
 import (
 	"net/netip"
+	"slices"
 	"time"
 
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
@@ -117,6 +118,7 @@ func encodePrefix(p netip.Prefix) *pb.PrefixRecord {
 
 // convert applies f to each value. It returns nil if there are none.
 func convert[From, To any](values []From, f func(From) To) (converted []To) {
+	converted = slices.Grow(converted, len(values))
 	for _, value := range values {
 		converted = append(converted, f(value))
 	}

@@ -5,6 +5,8 @@ import (
 	"net/netip"
 	"slices"
 	"time"
+
+	"github.com/switchyard-proxy/switchyard/internal/sorted"
 )
 
 // Service is one Service in one family, as one node forwards it. It is not
@@ -19,7 +21,21 @@ type Service struct {
 	Ports           []Port
 }
 
-// Port is one port of a Service. Its endpoint lists are sorted.
+// MaxAffinityEndpoints bounds the endpoints of one port with session affinity. A
+// first packet looks for its client under each of them in turn.
+const MaxAffinityEndpoints = 16_000
+
+// Endpoints is a set of endpoints.
+type Endpoints = sorted.Set[netip.AddrPort]
+
+// HasNodePort reports whether any of the Service's frontends is a NodePort.
+func (s *Service) HasNodePort() bool {
+	return slices.ContainsFunc(s.Ports, func(p Port) bool {
+		return slices.ContainsFunc(p.Frontends, func(f Frontend) bool { return f.Kind == NodePort })
+	})
+}
+
+// Port is one port of a Service.
 type Port struct {
 	Name     string
 	Protocol Protocol
@@ -27,18 +43,18 @@ type Port struct {
 	Frontends []Frontend
 	// Cluster takes traffic under the Cluster policy. It is empty exactly when
 	// the port has no endpoints anywhere.
-	Cluster []netip.AddrPort
+	Cluster Endpoints
 	// SelectedBy is the layer that Cluster came from.
 	SelectedBy Level
 	// Local takes traffic under the Local policy. It is filled in under either.
-	Local []netip.AddrPort
+	Local Endpoints
 	// LocalDraining says that Local is terminating, because none here is ready.
 	LocalDraining bool
-	// StillServing has the endpoints that serve but are not in Cluster. Their
-	// flows are kept. It is filled in only for UDP ports.
-	StillServing []netip.AddrPort
+	// Serving has every endpoint that serves, whether or not this node sends it new
+	// flows. It keeps those that it has. It is filled in only for UDP ports.
+	Serving Endpoints
 	// Unplaced has the endpoints whose slice names no node.
-	Unplaced []netip.AddrPort
+	Unplaced Endpoints
 }
 
 // Frontend is something that clients dial.
@@ -91,89 +107,6 @@ func (s Stack) Digest() (sum Digest) {
 	return sum
 }
 
-// Resolve lays the entries over one another. It returns nil if the Service
-// does not exist in the family.
-func (s Stack) Resolve(family Family) (*Service, error) {
-	if s[Cluster].Header() == "" || s[Cluster].Name() == Unnamed {
-		return nil, nil
-	}
-	spec, err := DecodeSpec(s[Cluster].Header())
-	if err != nil {
-		return nil, err
-	}
-	i := slices.IndexFunc(spec.Families, func(a Addresses) bool { return FamilyOf(a.ClusterIP) == family })
-	if i < 0 {
-		return nil, nil
-	}
-	service := &Service{
-		Name: s[Cluster].Name(), Addresses: spec.Families[i],
-		InternalLocal: spec.InternalLocal, ExternalLocal: spec.ExternalLocal,
-		Affinity: spec.Affinity, HealthCheckPort: spec.HealthCheckPort,
-		Ports: make([]Port, len(spec.Ports)),
-	}
-	slices.SortFunc(spec.Conflicts, Socket.Compare)
-	ports := make(map[string]*Port, len(spec.Ports))
-	for i, portSpec := range spec.Ports {
-		port := &service.Ports[i]
-		port.Name, port.Protocol, ports[portSpec.Name] = portSpec.Name, portSpec.Protocol, port
-		for frontend := range service.Frontends(portSpec) {
-			if _, inConflict := slices.BinarySearchFunc(spec.Conflicts, frontend.Socket, Socket.Compare); !inConflict {
-				port.Frontends = append(port.Frontends, frontend)
-			}
-		}
-	}
-	for _, level := range Levels {
-		for _, record := range s[level].Endpoints() {
-			e, err := DecodeEndpoint(record)
-			if err != nil {
-				return nil, err
-			}
-			if port := ports[e.PortName]; port != nil && FamilyOf(e.Target.Addr()) == family {
-				port.add(level, e)
-			}
-		}
-	}
-	for i := range service.Ports {
-		service.Ports[i].normalise()
-	}
-	return service, nil
-}
-
-// add takes endpoints in the order of their levels.
-func (p *Port) add(level Level, e Endpoint) {
-	if e.Unplaced {
-		p.Unplaced = append(p.Unplaced, e.Target)
-	}
-	switch e.Role {
-	case RoleCluster:
-		if level > p.SelectedBy {
-			if p.Protocol == UDP {
-				p.StillServing = append(p.StillServing, p.Cluster...)
-			}
-			p.SelectedBy, p.Cluster = level, nil
-		}
-		p.Cluster = append(p.Cluster, e.Target)
-	case RoleLocal:
-		p.Local, p.LocalDraining = append(p.Local, e.Target), e.Draining
-	case RoleStillServing:
-		p.StillServing = append(p.StillServing, e.Target)
-	}
-}
-
-func (p *Port) normalise() {
-	for _, list := range [...]*[]netip.AddrPort{&p.Cluster, &p.Local, &p.StillServing, &p.Unplaced} {
-		slices.SortFunc(*list, netip.AddrPort.Compare)
-		*list = slices.Compact(*list)
-	}
-	p.StillServing = slices.DeleteFunc(p.StillServing, func(e netip.AddrPort) bool { return Contains(p.Cluster, e) })
-}
-
-// Contains reports whether one of a Port's endpoint lists has an endpoint.
-func Contains(sorted []netip.AddrPort, endpoint netip.AddrPort) bool {
-	_, found := slices.BinarySearchFunc(sorted, endpoint, netip.AddrPort.Compare)
-	return found
-}
-
 // MergePrefixes sorts prefixes, in place, and drops those that another covers.
 func MergePrefixes(prefixes []netip.Prefix) []netip.Prefix {
 	slices.SortFunc(prefixes, netip.Prefix.Compare)
@@ -199,8 +132,8 @@ func (s *Service) Equal(other *Service) bool {
 		s.Affinity == other.Affinity && s.HealthCheckPort == other.HealthCheckPort &&
 		slices.EqualFunc(s.Ports, other.Ports, func(a, b Port) bool {
 			return a.Name == b.Name && a.Protocol == b.Protocol && slices.Equal(a.Frontends, b.Frontends) &&
-				slices.Equal(a.Cluster, b.Cluster) && a.SelectedBy == b.SelectedBy &&
-				slices.Equal(a.Local, b.Local) && a.LocalDraining == b.LocalDraining &&
-				slices.Equal(a.Unplaced, b.Unplaced) && slices.Equal(a.StillServing, b.StillServing)
+				a.Cluster.Equal(b.Cluster) && a.SelectedBy == b.SelectedBy &&
+				a.Local.Equal(b.Local) && a.LocalDraining == b.LocalDraining &&
+				a.Unplaced.Equal(b.Unplaced) && a.Serving.Equal(b.Serving)
 		})
 }

@@ -56,7 +56,7 @@ func TestApplyingADiffGivesItsTarget(t *testing.T) {
 				t.Fatal(err)
 			}
 		}
-		if got.Header() != to.Header() || !slices.Equal(got.Endpoints(), to.Endpoints()) || got.Digest() != to.Digest() {
+		if got.Header() != to.Header() || !got.Endpoints().Equal(to.Endpoints()) || got.Digest() != to.Digest() {
 			t.Fatalf("from %v got %v, want %v", from, got, to)
 		}
 	}
@@ -102,8 +102,8 @@ func TestAHugeServiceTravelsInSmallPatches(t *testing.T) {
 	if err := errors.Join(update.Add(&pb.Patch{Layer: Cluster.Proto(), Digest: want.Digest().Bytes()}), update.Commit(nil)); err != nil {
 		t.Fatal(err)
 	}
-	if got := view[Cluster].Get(web); !slices.Equal(got.Endpoints(), want.Endpoints()) {
-		t.Errorf("got %d endpoints, want %d", len(got.Endpoints()), len(want.Endpoints()))
+	if got := view[Cluster].Get(web); !got.Endpoints().Equal(want.Endpoints()) {
+		t.Errorf("got %d endpoints, want %d", got.Endpoints().Len(), want.Endpoints().Len())
 	}
 }
 
@@ -153,17 +153,18 @@ func TestNarrowerLayersReplaceTheClusterSet(t *testing.T) {
 	zone := NewEntry(web, "", []Record{endpoint(RoleCluster, "10.0.0.1:53"), endpoint(RoleCluster, "10.0.0.2:53")})
 	local := NewEntry(web, "", []Record{endpoint(RoleLocal, "10.0.0.3:53")})
 	hinted := NewEntry(web, "", []Record{endpoint(RoleCluster, "10.0.0.3:53")})
+	const serving = " [10.0.0.1:53 10.0.0.2:53 10.0.0.3:53 10.0.0.4:53]"
 	for want, stack := range map[string]Stack{
-		"[10.0.0.1:53 10.0.0.2:53 10.0.0.3:53] [] [10.0.0.4:53]":            {cluster},
-		"[10.0.0.1:53 10.0.0.2:53] [10.0.0.3:53] [10.0.0.3:53 10.0.0.4:53]": {cluster, zone, local},
-		"[10.0.0.3:53] [] [10.0.0.1:53 10.0.0.2:53 10.0.0.4:53]":            {cluster, zone, hinted},
+		"[10.0.0.1:53 10.0.0.2:53 10.0.0.3:53] []" + serving: {cluster},
+		"[10.0.0.1:53 10.0.0.2:53] [10.0.0.3:53]" + serving:  {cluster, zone, local},
+		"[10.0.0.3:53] []" + serving:                         {cluster, zone, hinted},
 	} {
 		service, err := stack.Resolve(IPv4)
 		if err != nil {
 			t.Fatal(err)
 		}
-		if port := service.Ports[0]; fmt.Sprint(port.Cluster, port.Local, port.StillServing) != want {
-			t.Errorf("got %v %v %v, want %s", port.Cluster, port.Local, port.StillServing, want)
+		if port := service.Ports[0]; fmt.Sprint(port.Cluster, port.Local, port.Serving) != want {
+			t.Errorf("got %v %v %v, want %s", port.Cluster, port.Local, port.Serving, want)
 		}
 		if service, err := stack.Resolve(IPv6); service != nil || err != nil {
 			t.Errorf("in a family that it lacks: got %v, %v", service, err)
@@ -179,7 +180,7 @@ func TestWhatAnAgentDoesNotKnowNeverWidensAccess(t *testing.T) {
 		return Stack{NewEntry(web, withUnknownField(Record(Marshal(r))), endpoints)}.Resolve(IPv4)
 	}
 	service, err := resolve(&pb.ServiceRecord{Ports: []*pb.PortRecord{{Name: "new", Protocol: 42, Port: 1}}}, endpoint(42, "10.0.0.1:53"))
-	if err != nil || len(service.Ports) != 1 || len(service.Ports[0].Cluster)+len(service.Ports[0].Local) != 0 {
+	if err != nil || len(service.Ports) != 1 || service.Ports[0].Cluster.Len()+service.Ports[0].Local.Len() != 0 {
 		t.Errorf("with an unknown protocol and role: got %+v, %v", service, err)
 	}
 	if service, err := resolve(&pb.ServiceRecord{MinCapability: Capability + 1}); service != nil || err == nil {
@@ -223,7 +224,7 @@ func FuzzUpdate(f *testing.F) {
 		for _, layer := range view {
 			var sum Digest
 			for name, entry := range layer.All() {
-				sum = sum.Plus(NewEntry(name, entry.Header(), slices.Clone(entry.Endpoints())).Digest())
+				sum = sum.Plus(NewEntry(name, entry.Header(), entry.Endpoints().Slice()).Digest())
 				for _, family := range Families {
 					if service, err := view.Stack(name).Resolve(family); service != nil && (err != nil || FamilyOf(service.ClusterIP) != family) {
 						t.Fatalf("resolved %+v, %v in %s", service, err, family)

@@ -53,7 +53,7 @@ func fields(path string, v reflect.Value) (all []field) {
 		return fields(path, v.Elem())
 	case v.Kind() == reflect.Slice && v.Len() > 0:
 		return append(fields(path+"[0]", v.Index(0)), field{path, v})
-	case v.Kind() != reflect.Struct || v.Type().PkgPath() == "net/netip":
+	case v.Kind() != reflect.Struct || v.Type().PkgPath() == "net/netip" || v.Type() == reflect.TypeFor[state.Endpoints]():
 		return []field{{path, v}}
 	}
 	for i := range v.NumField() {
@@ -72,6 +72,8 @@ func (f field) change() {
 		*p = netip.AddrPortFrom(p.Addr().Next(), p.Port())
 	case *netip.Prefix:
 		*p = netip.PrefixFrom(p.Addr(), p.Bits()+1)
+	case *state.Endpoints:
+		*p = p.First(p.Len() - 1)
 	case *time.Duration:
 		*p += time.Second
 	case *state.Protocol:

@@ -108,9 +108,9 @@ func (c Case) frontend(service *state.Service, port *state.Port, f state.Fronten
 }
 
 func verdictFor(port *state.Port, local bool, target netip.AddrPort, e *objects.Endpoint) pb.EndpointExplanation_Verdict {
-	used := state.Contains(port.Cluster, target)
+	used := port.Cluster.Has(target)
 	if local {
-		used = state.Contains(port.Local, target)
+		used = port.Local.Has(target)
 	}
 	switch {
 	case used && e.Ready:

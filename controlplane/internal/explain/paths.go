@@ -47,7 +47,7 @@ func (t table) netfilterRow(source pb.Path_Source) (_ pb.Path_Outcome, rewritten
 	internal := t.frontend.Kind == state.ClusterIP
 	external := source == fromElsewhere || (source == fromPod && !t.detectsPods())
 	switch {
-	case len(t.port.Cluster) == 0:
+	case t.port.Cluster.Empty():
 		// iptables refuses external and load-balancer IPs only as they come in or pass through.
 		if t.node.GetMode() == "iptables" && source == fromNode && !internal && t.frontend.Kind != state.NodePort && !t.held {
 			return untouched, false
@@ -57,7 +57,7 @@ func (t table) netfilterRow(source pb.Path_Source) (_ pb.Path_Outcome, rewritten
 		return toCluster, !internal || t.masqueradesClusterIP(source)
 	case !internal && !external:
 		return toCluster, source == fromNode
-	case len(t.port.Local) == 0:
+	case t.port.Local.Empty():
 		return dropped, false
 	}
 	return toLocal, internal && t.masqueradesClusterIP(source)
@@ -83,7 +83,7 @@ func (t table) ipvsRow(source pb.Path_Source) (_ pb.Path_Outcome, rewritten bool
 	default:
 		rewritten = !t.localPolicy() || (source == fromNode && outcome == toCluster)
 	}
-	if len(endpoints) == 0 {
+	if endpoints.Empty() {
 		return rejected, false
 	}
 	return outcome, rewritten
@@ -92,7 +92,7 @@ func (t table) ipvsRow(source pb.Path_Source) (_ pb.Path_Outcome, rewritten bool
 // keepsToLocal reports whether the frontend's policy confines it to the node's own
 // endpoints. With none of those, IPVS gives an external frontend the cluster's.
 func (t table) keepsToLocal() bool {
-	return t.localPolicy() && (!t.ipvs() || t.frontend.Kind == state.ClusterIP || len(t.port.Local) > 0)
+	return t.localPolicy() && (!t.ipvs() || t.frontend.Kind == state.ClusterIP || !t.port.Local.Empty())
 }
 
 func (t table) localPolicy() bool {

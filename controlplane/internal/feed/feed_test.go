@@ -2,6 +2,7 @@ package feed
 
 import (
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 	"testing"
@@ -114,7 +115,8 @@ func (f *agent) facts() (facts []string) {
 					facts = append(facts, fmt.Sprintf("%s:%s frontend %s %s/%s", name, p.Name, frontend.Kind, frontend.AddrPort(), frontend.Protocol))
 				}
 				local := map[bool]string{false: "local", true: "draining"}[p.LocalDraining]
-				for role, set := range map[string][]netip.AddrPort{"cluster": p.Cluster, local: p.Local, "still serving": p.StillServing} {
+				stillServing := slices.DeleteFunc(p.Serving.Slice(), p.Cluster.Has)
+				for role, set := range map[string][]netip.AddrPort{"cluster": p.Cluster.Slice(), local: p.Local.Slice(), "still serving": stillServing} {
 					for _, target := range set {
 						facts = append(facts, fmt.Sprintf("%s:%s %s %s", name, p.Name, role, target))
 					}
@@ -248,17 +250,26 @@ func TestTheLogStaysWithinItsBound(t *testing.T) {
 	}
 }
 
-// BenchmarkOneChange measures a slice's change from the store to the bytes
-// that a stream sends, which must not depend on the number of Services.
+// BenchmarkOneChange measures a slice's change from the store to the bytes that a stream
+// sends, which must depend neither on the number of Services nor on the size of one.
 func BenchmarkOneChange(b *testing.B) {
-	for _, size := range []struct{ services, endpoints int }{{1000, 10}, {10000, 10}, {1, 5000}} {
-		b.Run(fmt.Sprintf("services=%d/endpoints=%d", size.services, size.endpoints), func(b *testing.B) {
-			r := newReplica(DefaultLogBytes, uniform(size.services, size.endpoints))
+	for _, size := range []struct{ services, slices, endpoints int }{{1000, 1000, 10}, {10000, 10000, 10}, {1, 5, 100}, {1, 500, 100}} {
+		b.Run(fmt.Sprintf("services=%d/endpoints=%d", size.services, size.slices/size.services*size.endpoints), func(b *testing.B) {
+			slice := func(i, unready int) objects.Batch {
+				batch := sliceOf(i, size.endpoints, unready)
+				batch.Slices[serviceName(i)].Service = serviceName(i % size.services)
+				return batch
+			}
+			all := uniform(size.services, 0)
+			for i := range size.slices {
+				maps.Copy(all.Slices, slice(i, -1).Slices)
+			}
+			r := newReplica(DefaultLogBytes, all)
 			cursor := r.Open("node-1")
 			cursor.Snapshot()
 			var changes []objects.Batch
-			for i := range min(size.services, 500) * 2 {
-				changes = append(changes, sliceOf(i/2*size.services/min(size.services, 500), size.endpoints, -(i%2)))
+			for i := range min(size.slices, 500) * 2 {
+				changes = append(changes, slice(i/2*size.slices/min(size.slices, 500), -(i%2)))
 			}
 			b.ReportAllocs()
 			for i := 0; b.Loop(); i++ {

@@ -6,6 +6,7 @@ package objects
 
 import (
 	"net/netip"
+	"slices"
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
@@ -70,6 +71,13 @@ type Endpoint struct {
 
 // Draining reports whether the endpoint is a last resort for new connections.
 func (e *Endpoint) Draining() bool { return e.Serving && e.Terminating }
+
+// Equal reports whether both are the same in every field.
+func (e *Endpoint) Equal(other *Endpoint) bool {
+	return e.Addr == other.Addr && e.Node == other.Node &&
+		e.Ready == other.Ready && e.Serving == other.Serving && e.Terminating == other.Terminating &&
+		slices.Equal(e.ForZones, other.ForZones) && slices.Equal(e.ForNodes, other.ForNodes)
+}
 
 // Node is a Node.
 type Node struct {

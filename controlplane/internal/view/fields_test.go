@@ -76,3 +76,12 @@ func TestEveryFieldOfAnObjectReachesAView(t *testing.T) {
 		}
 	}
 }
+
+func TestEndpointsThatDifferInAnyFieldAreNotEqual(t *testing.T) {
+	example := func() *objects.Endpoint { return &exampleCluster().Ready.Endpoints[0] }
+	for path, changed := range vary.Each(example) {
+		if example().Equal(changed) {
+			t.Errorf("Equal ignores Endpoint%s", path)
+		}
+	}
+}

@@ -2,16 +2,12 @@ package view
 
 import (
 	"cmp"
-	"fmt"
 	"net/netip"
 	"slices"
 
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
-
-// MaxEndpoints bounds a Service's endpoints, counted once for each of its ports.
-const MaxEndpoints = 1_000_000
 
 // candidate is one copy of an endpoint of one Service port.
 type candidate struct {
@@ -29,60 +25,87 @@ type pool struct {
 	candidates []candidate
 }
 
+// census counts a pool's ready endpoints. It is all that the choice of one endpoint
+// needs to know of the others, apart from those on the same node.
+type census struct{ ready, withoutZoneHints, withoutNodeHints int }
+
+func (p *pool) census() (c census) {
+	for _, e := range p.candidates {
+		if !e.Ready {
+			continue
+		}
+		c.ready++
+		if len(e.ForZones) == 0 {
+			c.withoutZoneHints++
+		}
+		if len(e.ForNodes) == 0 {
+			c.withoutNodeHints++
+		}
+	}
+	return c
+}
+
+// policy is what a census decides. A kind of hint counts only if every ready endpoint has it.
+type policy struct{ anyReady, zoneHints, nodeHints bool }
+
+func (c census) policy() policy {
+	return policy{c.ready > 0, c.withoutZoneHints == 0, c.withoutNodeHints == 0}
+}
+
 // selection is a Service's endpoint records, by layer.
 type selection map[LayerID][]state.Record
 
-func selectEndpoints(service *objects.Service, sorted []*objects.Slice) (selection, []objects.Problem) {
-	pools, problems := gather(service, sorted)
+// selectEndpoints takes a census for each pool. A pool may be only a part of what was counted.
+func selectEndpoints(pools []*pool, censuses []census) selection {
 	selected := selection{}
-	for _, p := range pools {
-		selected.addCluster(p)
+	for i, p := range pools {
+		policy := censuses[i].policy()
+		selected.addCluster(p, policy.anyReady)
 		selected.addLocal(p)
-		selected.addHinted(p, state.Zone, zoneHints)
-		selected.addHinted(p, state.Own, nodeHints)
+		if policy.zoneHints {
+			selected.addHinted(p, state.Zone, zoneHints)
+		}
+		if policy.nodeHints {
+			selected.addHinted(p, state.Own, nodeHints)
+		}
 	}
-	return selected, problems
+	return selected
 }
 
-// gather sorts the endpoints of slices into pools, with one copy of each.
-func gather(service *objects.Service, sorted []*objects.Slice) (pools []*pool, problems []objects.Problem) {
-	type key struct {
-		name     string
-		protocol state.Protocol
-		family   state.Family
-	}
-	index := map[key]*pool{}
+// poolKey is what joins a slice's port to a Service's.
+type poolKey struct {
+	name     string
+	protocol state.Protocol
+	family   state.Family
+}
+
+// gather sorts the endpoints of slices into pools, with one copy of each. A pool
+// takes at most limit endpoints, and takes ready ones first.
+func gather(service *objects.Service, sorted []*objects.Slice, limit int) (pools []*pool) {
+	byKey := map[poolKey]*pool{}
 	for _, addresses := range service.Spec.Families {
 		for _, port := range service.Spec.Ports {
 			p := &pool{port: port, family: state.FamilyOf(addresses.ClusterIP)}
-			pools, index[key{port.Name, port.Protocol, p.family}] = append(pools, p), p
+			pools, byKey[poolKey{port.Name, port.Protocol, p.family}] = append(pools, p), p
 		}
 	}
-	total := 0
-	for _, slice := range sorted {
-		for _, port := range slice.Ports {
-			p := index[key{port.Name, port.Protocol, slice.Family}]
-			if p == nil {
-				continue
-			}
-			if total += len(slice.Endpoints); total > MaxEndpoints {
-				continue
-			}
-			p.candidates = slices.Grow(p.candidates, len(slice.Endpoints))
-			for i := range slice.Endpoints {
-				p.candidates = append(p.candidates, candidate{&slice.Endpoints[i], port.Port, int32(len(p.candidates))})
+	for _, ready := range [...]bool{true, false} {
+		for _, slice := range sorted {
+			for _, port := range slice.Ports {
+				p := byKey[poolKey{port.Name, port.Protocol, slice.Family}]
+				for i := 0; p != nil && i < len(slice.Endpoints) && len(p.candidates) < limit; i++ {
+					if slice.Endpoints[i].Ready == ready {
+						p.candidates = append(p.candidates, candidate{&slice.Endpoints[i], port.Port, int32(len(p.candidates))})
+					}
+				}
 			}
 		}
-	}
-	if total > MaxEndpoints {
-		problems = append(problems, objects.Problem{Reason: objects.LimitExceeded, Note: fmt.Sprintf(
-			"It has more than %d endpoints, counted once for each port. Those in the slices whose names come last are not used.", MaxEndpoints)})
 	}
 	for _, p := range pools {
 		slices.SortFunc(p.candidates, compareCandidates)
 		p.candidates = slices.CompactFunc(p.candidates, func(a, b candidate) bool { return a.target() == b.target() })
 	}
-	return pools, problems
+	return pools
 }
 
 // compareCandidates puts the best copy of an endpoint first, so that a dead
@@ -114,8 +137,7 @@ func (s selection) add(layer LayerID, p *pool, c candidate, role state.Role) {
 }
 
 // addCluster selects the ready endpoints, or failing that the draining ones.
-func (s selection) addCluster(p *pool) {
-	anyReady := slices.ContainsFunc(p.candidates, func(c candidate) bool { return c.Ready })
+func (s selection) addCluster(p *pool, anyReady bool) {
 	for _, c := range p.candidates {
 		switch {
 		case c.Ready || (!anyReady && c.Draining()):
@@ -155,10 +177,6 @@ func (s selection) addLocal(p *pool) {
 // addHinted gives each zone or node that hints name the ready endpoints that
 // name it. A zone or node that no hint names gets nothing here, and so uses a wider layer.
 func (s selection) addHinted(p *pool, level state.Level, hints func(candidate) []string) {
-	// A kind of hint counts only if every ready endpoint has it.
-	if slices.ContainsFunc(p.candidates, func(c candidate) bool { return c.Ready && len(hints(c)) == 0 }) {
-		return
-	}
 	for _, c := range p.candidates {
 		for _, name := range hints(c) {
 			if c.Ready && name != "" {
@@ -172,8 +190,8 @@ func (s selection) addHinted(p *pool, level state.Level, hints func(candidate) [
 // family, whether or not it is selected.
 func Endpoints(service *objects.Service, sorted []*objects.Slice, portName string, family state.Family) map[netip.AddrPort]*objects.Endpoint {
 	endpoints := map[netip.AddrPort]*objects.Endpoint{}
-	pools, _ := gather(service, sorted)
-	for _, p := range pools {
+	limit, _ := endpointLimit(service, sorted)
+	for _, p := range gather(service, sorted, limit) {
 		for _, c := range p.candidates {
 			if p.port.Name == portName && p.family == family {
 				endpoints[c.target()] = c.Endpoint

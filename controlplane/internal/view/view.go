@@ -6,7 +6,6 @@
 package view
 
 import (
-	"cmp"
 	"maps"
 	"net/netip"
 	"slices"
@@ -76,6 +75,7 @@ type service struct {
 	object   *objects.Service
 	slices   []*objects.Slice // sorted by name
 	entries  map[LayerID]*state.Entry
+	index    *index // nil unless the Service is large
 	problems []objects.Problem
 	// served has the frontends with endpoints. It is nil until a conflict needs it.
 	served map[state.Socket]bool
@@ -104,7 +104,7 @@ func (v *View) Apply(batch objects.Batch) Outcome {
 			v.setProblems(s, nil) // the new Service has not had their Events
 		}
 		v.claims.replace(s.object, object)
-		s.object = object
+		s.object, s.index = object, nil
 	}
 	for name, slice := range batch.Slices {
 		v.putSlice(name, slice)
@@ -145,7 +145,6 @@ func (v *View) slicesOf(name state.Name) []*objects.Slice {
 }
 
 func (v *View) putSlice(name state.Name, slice *objects.Slice) {
-	byName := func(s *objects.Slice, name state.Name) int { return cmp.Compare(s.Name, name) }
 	if owner, known := v.sliceOwner[name]; known {
 		s := v.touch(owner)
 		i, _ := slices.BinarySearchFunc(s.slices, name, byName)
@@ -194,34 +193,18 @@ func (v *View) clusterRecord() Edit {
 	return Edit{ClusterLayer, state.Unnamed, state.NewEntry(state.Unnamed, state.EncodeCluster(state.MergePrefixes(ranges), v.identity()), nil)}
 }
 
-// recompute works out one Service's entries afresh, and reports those that differ.
+// recompute works out one Service's entries, and reports those that differ.
 func (v *View) recompute(name state.Name, out *Outcome) {
 	s := v.services[name]
-	var (
-		entries  map[LayerID]*state.Entry
-		problems []objects.Problem
-	)
-	if s.object != nil {
+	var problems []objects.Problem
+	if s.object == nil {
+		s.replaceEntries(name, nil, out)
+	} else {
 		spec, conflicts := v.claims.completeSpec(s.object)
-		selected, limits := selectEndpoints(s.object, s.slices)
-		problems = slices.Concat(s.object.Problems, conflicts, limits)
-		entries = make(map[LayerID]*state.Entry, len(selected)+1)
-		entries[ClusterLayer] = state.NewEntry(name, spec.Encode(), selected[ClusterLayer])
-		delete(selected, ClusterLayer)
-		for layer, records := range selected {
-			entries[layer] = state.NewEntry(name, "", records)
-		}
-	}
-	for layer, entry := range entries {
-		if old := s.entries[layer]; old.Digest() == entry.Digest() {
-			entries[layer] = old // the feed holds that copy
-		} else {
-			out.Edits = append(out.Edits, Edit{layer, name, entry})
-		}
-	}
-	for layer := range s.entries {
-		if entries[layer] == nil {
-			out.Edits = append(out.Edits, Edit{layer, name, nil})
+		limit, excess := endpointLimit(s.object, s.slices)
+		problems = slices.Concat(s.object.Problems, conflicts, excess)
+		if header := spec.Encode(); limit != unlimited || s.index == nil || !s.editEntries(header, out) {
+			s.replaceEntries(name, s.selectAfresh(header, limit), out)
 		}
 	}
 	for _, problem := range problems {
@@ -229,7 +212,6 @@ func (v *View) recompute(name state.Name, out *Outcome) {
 			out.Problems = append(out.Problems, Problem{s.object, problem})
 		}
 	}
-	s.entries = entries
 	v.setProblems(s, problems)
 	if s.object == nil && len(s.slices) == 0 {
 		delete(v.services, name)

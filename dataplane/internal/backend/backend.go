@@ -14,8 +14,9 @@ import (
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
-// Backend forwards Services in one IP family. One goroutine uses it at a time,
-// but the other family's Backend runs beside it.
+// Backend forwards Services in one IP family. Whoever uses it holds its Lock,
+// except for Audit and Inspect, which take that themselves. The other family's
+// Backend runs beside it.
 //
 // A Backend tracks two things: what the kernel should hold, and what it is
 // believed to hold. Stage changes the first, ReadBack the second, and Commit
@@ -29,7 +30,8 @@ type Backend interface {
 	// Stage records changes without touching the kernel, at a cost that depends
 	// only on the Services in them. Each Service appears at most once. A frontend
 	// may pass from one Service to another within a call, in any order. When node
-	// differs from that of the last call, changes lists every Service.
+	// differs from that of the last call, changes also lists every Service that
+	// Node.Affects, and for a NodePortBinder every Service with a NodePort.
 	Stage(node Node, changes []Change)
 
 	// Commit writes what differs. It is also called once every sync period with
@@ -45,6 +47,16 @@ type Backend interface {
 	// differs from what is staged. It writes nothing.
 	ReadBack(ctx context.Context, intent Intent) ([]Difference, error)
 
+	// Audit does the work of a ReadBack with Repair while changes go on. It holds the
+	// lock only for moments, and never takes our own writes for drift. It may miss drift
+	// in an object that changes meanwhile. With an error it returns what it had found.
+	Audit(ctx context.Context, lock Lock) ([]Difference, error)
+
+	// Inspect compares one Service's objects, and those that it depends on, with what is
+	// staged. It holds the lock as Audit does, and has no effect on later calls. One
+	// Inspect and one Audit may run at the same time.
+	Inspect(ctx context.Context, lock Lock, service *state.Service) ([]Difference, error)
+
 	// Intact reports false if our objects were flushed. It is called twice a second,
 	// and costs next to nothing at any size. Before the first Commit it reports
 	// whether an earlier run's objects are there.
@@ -54,19 +66,11 @@ type Backend interface {
 	Close() error
 }
 
-// BackgroundAuditor is a Backend whose ReadBack can be too slow to keep changes waiting for.
-type BackgroundAuditor interface {
-	// BeginAudit is called with nothing staged, and after the last audit has been read.
-	BeginAudit() Audit
-}
-
-// Audit is one comparison of the kernel with what has been committed.
-type Audit interface {
-	// Read runs on another goroutine, while changes go on.
-	Read(ctx context.Context) error
-	// Clean is called after Read, with nothing staged. It passes over what has been
-	// written since the audit began. If it reports false, a ReadBack follows.
-	Clean() bool
+// NodePortBinder is a Backend that has objects for each NodePort on each of the host's
+// addresses. It also binds addresses, and must give one up when another link gains it.
+type NodePortBinder interface {
+	// AddressesChanged has the next Commit read the host's addresses again.
+	AddressesChanged()
 }
 
 // Settings hold for the life of a Backend.

@@ -48,10 +48,15 @@ func (n Node) Equal(other Node) bool {
 		slices.Equal(n.NodePortAddrs, other.NodePortAddrs) && slices.Equal(n.ServiceCIDRs, other.ServiceCIDRs)
 }
 
+// Affects reports whether a Service's own objects may differ from those under an earlier Node.
+func (n Node) Affects(before Node, service *state.Service) bool {
+	return n.PodCIDR != before.PodCIDR || n.Pods != before.Pods || n.admitsItself(service) != before.admitsItself(service)
+}
+
 // Hairpins reports whether an endpoint of the port may run on this node, and so needs
 // SNAT when it is sent to itself. An older replica does not say which are unplaced.
 func (n Node) Hairpins(port *state.Port, endpoint netip.AddrPort) bool {
-	return n.PodCIDR.Contains(endpoint.Addr()) || state.Contains(port.Local, endpoint) || state.Contains(port.Unplaced, endpoint)
+	return n.PodCIDR.Contains(endpoint.Addr()) || port.Local.Has(endpoint) || port.Unplaced.Has(endpoint)
 }
 
 // Admitted returns the sources that may reach the load-balancer IPs of a
@@ -59,11 +64,16 @@ func (n Node) Hairpins(port *state.Port, endpoint netip.AddrPort) bool {
 func (n Node) Admitted(service *state.Service) []netip.Prefix {
 	admitted := slices.Clone(service.SourceRanges)
 	// A node that holds a load-balancer IP uses it as the source of its own connections
-	// to it. So if the node is admitted, those IPs must be too. Loopback stands for an unknown address.
-	if !n.Addr.IsLoopback() && slices.ContainsFunc(admitted, func(p netip.Prefix) bool { return p.Contains(n.Addr) }) {
+	// to it. So if the node is admitted, those IPs must be too.
+	if n.admitsItself(service) {
 		for _, addr := range service.LoadBalancerIPs {
 			admitted = append(admitted, netip.PrefixFrom(addr, addr.BitLen()))
 		}
 	}
 	return state.MergePrefixes(admitted)
+}
+
+// admitsItself reports whether the node is within a Service's source ranges. Loopback stands for an unknown address.
+func (n Node) admitsItself(service *state.Service) bool {
+	return !n.Addr.IsLoopback() && slices.ContainsFunc(service.SourceRanges, func(p netip.Prefix) bool { return p.Contains(n.Addr) })
 }

@@ -32,7 +32,8 @@ type Cleaner struct {
 	duration prometheus.Histogram
 	deleted  prometheus.Counter
 
-	udpDue, unansweredDue wake.Signal
+	udpDue, unansweredDue     wake.Signal
+	udpTable, unansweredTable table
 
 	mu      sync.Mutex
 	node    backend.Node
@@ -52,6 +53,7 @@ func NewCleaner(settings backend.Settings) *Cleaner {
 	factory := metric.With(settings.Metrics)
 	return &Cleaner{
 		family: settings.Family, log: settings.Log, udpDue: wake.New(), unansweredDue: wake.New(),
+		udpTable: table{family: settings.Family}, unansweredTable: table{family: settings.Family},
 		ports: frontends{}, pending: frontends{}, inherited: frontends{}, suspect: sockets{},
 		duration: factory.Durations("kubeproxy_conntrack_reconciler_sync_duration_seconds", "Time taken to look for stale conntrack entries.", 15),
 		deleted:  factory.Counter("kubeproxy_conntrack_reconciler_deleted_entries_total", "Stale conntrack entries deleted."),
@@ -64,6 +66,8 @@ func (c *Cleaner) Run(ctx context.Context) error {
 	loops.Go(func() { c.cleanUDP(ctx) })
 	loops.Go(func() { c.cleanUnanswered(ctx) })
 	loops.Wait()
+	c.udpTable.close()
+	c.unansweredTable.close()
 	return nil
 }
 
@@ -104,7 +108,7 @@ func (c *Cleaner) Changed(node backend.Node, changes []backend.Change) {
 
 	// The frontends of one port come in a row, and share the work of comparing its endpoints.
 	var compared [2]*state.Port
-	var removed []netip.AddrPort
+	var removed state.Endpoints
 	note := func(socket state.Socket, old, next *state.Port) {
 		if pair := [...]*state.Port{old, next}; pair != compared {
 			compared, removed = pair, removedEndpoints(old, next)
@@ -112,9 +116,9 @@ func (c *Cleaner) Changed(node backend.Node, changes []backend.Change) {
 		// After a change of the node, suspectAll opens every frontend at once.
 		opened := !nodeChanged && opens(old, next)
 		switch {
-		case socket.Protocol == state.UDP && (opened || len(removed) > 0 || next == nil):
-			c.suspect[socket] = now
-		case opened || len(removed) > 0:
+		case socket.Protocol == state.UDP && (opened || !removed.Empty() || next == nil):
+			c.suspect.add(socket, suspicion{now, opened})
+		case opened || !removed.Empty():
 			c.reroutes = append(c.reroutes, reroute{now, socket, removed, opened})
 		}
 	}
@@ -125,7 +129,7 @@ func (c *Cleaner) Changed(node backend.Node, changes []backend.Change) {
 			delete(before, socket)
 			// A flow that was shut out keeps its entry if another program's rule has accepted it.
 			if socket.Protocol == state.UDP && mayAdmitMore(change) {
-				c.suspect[socket] = now
+				c.suspect.add(socket, suspicion{now, true})
 			}
 		})
 	}
@@ -151,9 +155,12 @@ func (c *Cleaner) addLostNodePorts(before frontends, node backend.Node) {
 		if slices.Contains(node.NodePortAddrs, addr) {
 			continue
 		}
-		for socket, port := range before {
-			if at := (state.Socket{Addr: addr, Protocol: socket.Protocol, Port: socket.Port}); socket.Addr.IsUnspecified() && before[at] == nil {
-				lost[at] = port
+		for _, all := range [...]frontends{before, c.ports} {
+			for socket, port := range all {
+				at := state.Socket{Addr: addr, Protocol: socket.Protocol, Port: socket.Port}
+				if socket.Addr.IsUnspecified() && before[at] == nil && c.ports[at] == nil {
+					lost[at] = port
+				}
 			}
 		}
 	}
@@ -172,7 +179,7 @@ func (c *Cleaner) suspectAll(now time.Time) {
 	connected := map[state.Protocol]bool{}
 	for socket := range c.ports {
 		if socket.Protocol == state.UDP {
-			c.suspect[socket] = now
+			c.suspect.add(socket, suspicion{now, true})
 		} else {
 			connected[socket.Protocol] = true
 		}
@@ -192,13 +199,13 @@ func (c *Cleaner) wake() {
 }
 
 // scan is deleteFlows, with metrics and a warning if it fails.
-func (c *Cleaner) scan(protocol state.Protocol, stale func(flow) bool) (deleted int, ok bool) {
+func (c *Cleaner) scan(t *table, filters []filter, stale func(flow) bool) (deleted int, ok bool) {
 	began := time.Now()
-	deleted, err := deleteFlows(c.family, protocol, stale)
+	deleted, err := t.deleteFlows(filters, stale)
 	c.duration.Observe(time.Since(began).Seconds())
 	c.deleted.Add(float64(deleted))
 	if err != nil {
-		c.log.Warn("Cannot clean up stale conntrack entries; trying again", zap.Stringer("protocol", protocol), zap.Error(err))
+		c.log.Warn("Cannot clean up stale conntrack entries; trying again", zap.Stringer("protocol", filters[0].protocol), zap.Error(err))
 	}
 	return deleted, err == nil
 }

@@ -6,6 +6,7 @@ import (
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend/backendtest"
+	"github.com/switchyard-proxy/switchyard/internal/sorted"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
@@ -13,7 +14,7 @@ func TestAFlowToAnEndpointThatIsBeingWrittenIsNotStale(t *testing.T) {
 	frontend := state.Socket{Addr: netip.MustParseAddr("10.96.0.10"), Protocol: state.UDP, Port: 53}
 	backedBy := func(n int) *state.Service {
 		return &state.Service{Name: "a/dns", Ports: []state.Port{{
-			Protocol: state.UDP, Frontends: []state.Frontend{{Socket: frontend}}, Cluster: []netip.AddrPort{backendtest.SpareEndpoint(state.IPv4, n)},
+			Protocol: state.UDP, Frontends: []state.Frontend{{Socket: frontend}}, Cluster: sorted.Of(backendtest.SpareEndpoint(state.IPv4, n)),
 		}}}
 	}
 	c, node := NewCleaner(backendtest.Settings(state.IPv4)), backendtest.Node(state.IPv4)

@@ -5,6 +5,7 @@ package conntrack
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -18,13 +19,14 @@ import (
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend/backendtest"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/nfnetlink"
+	"github.com/switchyard-proxy/switchyard/internal/sorted"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	"github.com/switchyard-proxy/switchyard/test/lab/netns"
 )
 
 func TestMain(m *testing.M) { netns.Main(m) }
 
-// insert puts TCP or SCTP entries into the table of the calling thread's namespace.
+// insert puts entries into the table of the calling thread's namespace.
 func insert(t testing.TB, entries ...flow) {
 	t.Helper()
 	var lines strings.Builder
@@ -34,9 +36,12 @@ func insert(t testing.TB, entries ...flow) {
 		if f.protocol == state.SCTP {
 			lines.WriteString(" --orig-vtag 1 --reply-vtag 1")
 		}
-		if f.answered {
+		switch {
+		case f.protocol == state.UDP:
+			lines.WriteString("\n")
+		case f.answered:
 			lines.WriteString(" --state ESTABLISHED -u SEEN_REPLY\n")
-		} else {
+		default:
 			lines.WriteString(" --state NONE\n")
 		}
 	}
@@ -53,7 +58,7 @@ func TestWhichUnansweredEntriesAreDeleted(t *testing.T) {
 	routed, lost, elsewhere := at("192.0.2.1:30000"), at("192.0.2.2:30000"), at("192.0.2.3:30000")
 	for _, protocol := range []state.Protocol{state.TCP, state.SCTP} {
 		backedBy := func(endpoints ...netip.AddrPort) *state.Service {
-			return &state.Service{Name: "a/web", Ports: []state.Port{{Protocol: protocol, Cluster: endpoints, Frontends: []state.Frontend{
+			return &state.Service{Name: "a/web", Ports: []state.Port{{Protocol: protocol, Cluster: sorted.Of(endpoints...), Frontends: []state.Frontend{
 				{Socket: state.Socket{Addr: clusterIP.Addr(), Protocol: protocol, Port: clusterIP.Port()}},
 				{Kind: state.NodePort, Socket: state.Socket{Addr: netip.IPv4Unspecified(), Protocol: protocol, Port: routed.Port()}},
 			}}}}
@@ -102,7 +107,7 @@ func TestWhichUnansweredEntriesAreDeleted(t *testing.T) {
 			c.Changed(node, []backend.Change{{Old: backedBy(removed), New: backedBy(kept)}})
 			expect("after an endpoint has come back", entry{dialled: clusterIP, reached: removed}, entry{dialled: clusterIP, reached: kept, stays: true})
 
-			c.Changed(backend.Node{NodePortsEverywhere: true}, []backend.Change{{Old: backedBy(kept), New: backedBy(kept)}})
+			c.Changed(backend.Node{NodePortsEverywhere: true}, nil)
 			expect("after the node has lost an address", entry{dialled: lost, reached: kept}, entry{dialled: routed, reached: kept, stays: true})
 		})
 	}
@@ -129,7 +134,7 @@ func TestAConnectionThatIsAnsweredDuringAScanStays(t *testing.T) {
 	backendtest.Inside(t, func() {
 		insert(t, flow{state.TCP, at("10.0.0.1:40000"), at("10.96.0.1:80"), at("10.128.0.1:8080"), false})
 		offered := 0
-		deleted, err := deleteFlows(state.IPv4, state.TCP, func(flow) bool {
+		deleted, err := openTable(t, state.IPv4).deleteFlows([]filter{{protocol: state.TCP}}, func(flow) bool {
 			offered++
 			markAnswered(t)
 			return true
@@ -140,23 +145,61 @@ func TestAConnectionThatIsAnsweredDuringAScanStays(t *testing.T) {
 	})
 }
 
-// BenchmarkScan measures a scan for unanswered connections among established ones.
-func BenchmarkScan(b *testing.B) {
-	for _, count := range []int{0, 100_000} {
-		b.Run(fmt.Sprint("established=", count), func(b *testing.B) {
-			established := make([]flow, count)
-			for i := range established {
-				source := netip.AddrFrom4([4]byte{10, byte(i >> 16), byte(i >> 8), byte(i)})
-				established[i] = flow{state.TCP, netip.AddrPortFrom(source, 40000), at("10.96.0.1:80"), at("10.128.0.1:8080"), true}
+func openTable(t testing.TB, family state.Family) *table {
+	opened := &table{family: family}
+	t.Cleanup(opened.close)
+	return opened
+}
+
+func TestTheKernelHandsOverOnlyTheFlowsOfSuspectFrontends(t *testing.T) {
+	for family, at := range map[state.Family]func(host int, port uint16) netip.AddrPort{
+		state.IPv4: func(host int, port uint16) netip.AddrPort { return at(fmt.Sprintf("10.0.0.%d:%d", host, port)) },
+		state.IPv6: func(host int, port uint16) netip.AddrPort { return at(fmt.Sprintf("[fd00::%d]:%d", host, port)) },
+	} {
+		between := func(from, to netip.AddrPort) flow {
+			return flow{protocol: state.UDP, origSrc: from, origDst: to, replySrc: to}
+		}
+		dialled, reversed, atNodePort := between(at(1, 40000), at(2, 53)), between(at(2, 53), at(1, 40001)), between(at(1, 40002), at(3, 30053))
+		suspect := sockets{
+			{Addr: at(2, 0).Addr(), Protocol: state.UDP, Port: 53}:         {opened: true},
+			{Addr: family.Unspecified(), Protocol: state.UDP, Port: 30053}: {},
+		}
+		backendtest.Inside(t, func() {
+			insert(t, dialled, reversed, atNodePort, between(at(1, 40003), at(2, 54)), between(at(3, 30053), at(1, 40004)))
+			opened, got := openTable(t, family), map[flow]bool{}
+			err := opened.open()
+			for _, f := range suspect.filters() {
+				err = errors.Join(err, opened.reader.Dump(nl.IPCTNL_MSG_CT_GET, f.request(), func(entry nfnetlink.Attrs) {
+					found, _ := parseFlow(entry)
+					got[found] = f.passes(found)
+				}))
 			}
-			backendtest.Inside(b, func() {
-				insert(b, established...)
-				for b.Loop() {
-					if deleted, err := deleteFlows(state.IPv4, state.TCP, func(flow) bool { return true }); deleted > 0 || err != nil {
-						b.Fatalf("deleted %d entries: %v", deleted, err)
-					}
-				}
-			})
+			if want := map[flow]bool{dialled: true, reversed: true, atNodePort: true}; !maps.Equal(got, want) || err != nil {
+				t.Errorf("got %v and the error %v, want %v", got, err, want)
+			}
 		})
+	}
+}
+
+// BenchmarkScan measures a scan among flows that it has no use for.
+func BenchmarkScan(b *testing.B) {
+	for _, wanted := range []filter{{protocol: state.TCP}, {protocol: state.UDP, addr: netip.MustParseAddr("10.96.0.2"), port: 80}} {
+		for _, count := range []int{0, 100_000} {
+			b.Run(fmt.Sprintf("%s/others=%d", wanted.protocol, count), func(b *testing.B) {
+				others := make([]flow, count)
+				for i := range others {
+					source := netip.AddrFrom4([4]byte{10, byte(i >> 16), byte(i >> 8), byte(i)})
+					others[i] = flow{wanted.protocol, netip.AddrPortFrom(source, 40000), at("10.96.0.1:80"), at("10.128.0.1:8080"), true}
+				}
+				backendtest.Inside(b, func() {
+					insert(b, others...)
+					for opened := openTable(b, state.IPv4); b.Loop(); {
+						if deleted, err := opened.deleteFlows([]filter{wanted}, func(flow) bool { return true }); deleted > 0 || err != nil {
+							b.Fatalf("deleted %d entries: %v", deleted, err)
+						}
+					}
+				})
+			})
+		}
 	}
 }

@@ -1,7 +1,6 @@
 package conntrack
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -13,15 +12,7 @@ import (
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
-// The kernel can filter a dump by protocol since Linux 5.8, and by status since 5.15.
-// Older ones ignore the request, so each entry is checked here too.
-const (
-	attrFilter          = 25     // CTA_FILTER
-	attrFilterOrigFlags = 1      // CTA_FILTER_ORIG_FLAGS
-	filterByProtocol    = 1 << 3 // CTA_FILTER_F_CTA_PROTO_NUM
-	attrStatusMask      = 26     // CTA_STATUS_MASK
-	statusSeenReply     = 1 << 1 // IPS_SEEN_REPLY
-)
+const statusSeenReply = 1 << 1 // IPS_SEEN_REPLY
 
 // flow is an entry of the conntrack table.
 type flow struct {
@@ -34,37 +25,55 @@ type flow struct {
 
 func (f flow) translated() bool { return f.replySrc != f.origDst }
 
-// deleteFlows deletes the flows of a protocol that stale picks. Of TCP and SCTP it offers only
-// those that had no answer. It sees one entry at a time, so memory does not grow with the table.
-func deleteFlows(family state.Family, protocol state.Protocol, stale func(flow) bool) (deleted int, err error) {
-	reader, err := nfnetlink.Open(unix.NFNL_SUBSYS_CTNETLINK, nfnetlink.Family(family))
-	if err != nil {
-		return 0, err
-	}
-	defer reader.Close()
-	deleter, err := nfnetlink.Open(unix.NFNL_SUBSYS_CTNETLINK, nfnetlink.Family(family))
-	if err != nil {
-		return 0, err
-	}
-	defer deleter.Close()
+// table is the kernel's conntrack table. Its sockets stay open from their first use: closing
+// one soon after a write to nftables holds up the next write for an RCU grace period.
+type table struct {
+	family          state.Family
+	reader, deleter *nfnetlink.Conn
+}
 
+func (t *table) open() (err error) {
+	for _, conn := range [...]**nfnetlink.Conn{&t.reader, &t.deleter} {
+		if *conn == nil && err == nil {
+			*conn, err = nfnetlink.Open(unix.NFNL_SUBSYS_CTNETLINK, nfnetlink.Family(t.family))
+		}
+	}
+	return err
+}
+
+func (t *table) close() {
+	for _, conn := range [...]*nfnetlink.Conn{t.reader, t.deleter} {
+		if conn != nil {
+			conn.Close()
+		}
+	}
+}
+
+// deleteFlows deletes the flows that pass a filter and that stale picks. It sees one
+// entry at a time, so memory does not grow with the table.
+func (t *table) deleteFlows(filters []filter, stale func(flow) bool) (deleted int, _ error) {
+	if err := t.open(); err != nil {
+		return 0, err
+	}
 	var deleteErr error
-	err = reader.Dump(nl.IPCTNL_MSG_CT_GET, dumpFilter(protocol), func(entry nfnetlink.Attrs) {
-		if f, whole := parseFlow(entry); !whole || !f.mayBeStale(protocol) || !stale(f) {
-			return
+	for _, wanted := range filters {
+		err := t.reader.Dump(nl.IPCTNL_MSG_CT_GET, wanted.request(), func(entry nfnetlink.Attrs) {
+			if f, whole := parseFlow(entry); !whole || !wanted.passes(f) || !stale(f) {
+				return
+			}
+			if wanted.protocol != state.UDP && answeredSince(t.deleter, entry) {
+				return
+			}
+			// A dumped entry has its zone and ID, so sending it back deletes exactly that entry.
+			if err := t.deleter.Get(nl.IPCTNL_MSG_CT_DELETE, entry, nil); err == nil {
+				deleted++
+			} else if !errors.Is(err, unix.ENOENT) {
+				deleteErr = fmt.Errorf("deleting a conntrack entry: %w", err)
+			}
+		})
+		if err != nil {
+			return deleted, fmt.Errorf("reading the conntrack table: %w", err)
 		}
-		if protocol != state.UDP && answeredSince(deleter, entry) {
-			return
-		}
-		// A dumped entry has its zone and ID, so sending it back deletes exactly that entry.
-		if err := deleter.Get(nl.IPCTNL_MSG_CT_DELETE, entry, nil); err == nil {
-			deleted++
-		} else if !errors.Is(err, unix.ENOENT) {
-			deleteErr = fmt.Errorf("deleting a conntrack entry: %w", err)
-		}
-	})
-	if err != nil {
-		return deleted, fmt.Errorf("reading the conntrack table: %w", err)
 	}
 	return deleted, deleteErr
 }
@@ -77,26 +86,6 @@ func answeredSince(conn *nfnetlink.Conn, entry nfnetlink.Attrs) (answered bool) 
 		answered = f.answered
 	})
 	return answered
-}
-
-// mayBeStale is the test that dumpFilter asks of the kernel.
-func (f flow) mayBeStale(protocol state.Protocol) bool {
-	return f.protocol == protocol && (protocol == state.UDP || !f.answered)
-}
-
-func dumpFilter(protocol state.Protocol) nfnetlink.Attrs {
-	var b nfnetlink.Builder
-	tuple, ports := b.Begin(nl.CTA_TUPLE_ORIG), b.Begin(nl.CTA_TUPLE_PROTO)
-	b.Bytes(nl.CTA_PROTO_NUM, []byte{byte(protocol)})
-	b.End(ports, tuple)
-	filter := b.Begin(attrFilter)
-	b.Bytes(attrFilterOrigFlags, binary.NativeEndian.AppendUint32(nil, filterByProtocol))
-	b.End(filter)
-	if protocol != state.UDP {
-		b.Uint32(nl.CTA_STATUS, 0)
-		b.Uint32(attrStatusMask, statusSeenReply)
-	}
-	return b.Attrs()
 }
 
 func parseFlow(entry nfnetlink.Attrs) (f flow, whole bool) {

@@ -60,7 +60,7 @@ func TestOnlyWholeEntriesAreFlows(t *testing.T) {
 // Old kernels ignore the filter, and dump every entry.
 func TestEntriesThatTheKernelShouldHaveLeftOutAreIgnored(t *testing.T) {
 	for protocol, want := range map[state.Protocol][]flow{state.UDP: flows[:2], state.TCP: flows[2:3], state.SCTP: nil} {
-		if got := slices.DeleteFunc(slices.Clone(flows), func(f flow) bool { return !f.mayBeStale(protocol) }); !slices.Equal(got, want) {
+		if got := slices.DeleteFunc(slices.Clone(flows), func(f flow) bool { return !filter{protocol: protocol}.passes(f) }); !slices.Equal(got, want) {
 			t.Errorf("a scan for %s looks at %v, want %v", protocol, got, want)
 		}
 	}

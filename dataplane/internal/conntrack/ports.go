@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
+	"github.com/switchyard-proxy/switchyard/internal/sorted"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
@@ -28,44 +29,34 @@ func mayAdmitMore(change backend.Change) bool {
 	return old != nil && old.Restricted && (!next.Restricted || !slices.Equal(old.SourceRanges, next.SourceRanges))
 }
 
-func endpointLists(port *state.Port) (lists [3][]netip.AddrPort) {
+func endpointSets(port *state.Port) (sets [3]state.Endpoints) {
 	if port == nil {
-		return lists
+		return sets
 	}
-	return [...][]netip.AddrPort{port.Cluster, port.Local, port.StillServing}
+	return [...]state.Endpoints{port.Cluster, port.Local, port.Serving}
 }
 
 // serves reports whether a flow may stay with an endpoint. Policies play no
 // part, so a UDP flow survives whatever a TCP connection would.
 func serves(port *state.Port, endpoint netip.AddrPort) bool {
-	lists := endpointLists(port)
-	return slices.ContainsFunc(lists[:], func(list []netip.AddrPort) bool { return state.Contains(list, endpoint) })
+	sets := endpointSets(port)
+	return slices.ContainsFunc(sets[:], func(set state.Endpoints) bool { return set.Has(endpoint) })
 }
 
-// removedEndpoints returns the endpoints that a port no longer serves, sorted.
-func removedEndpoints(before, after *state.Port) (removed []netip.AddrPort) {
-	kept := endpointLists(after)
-	for i, list := range endpointLists(before) {
-		// Walking both lists in step spares a large Service a search for each endpoint.
-		rest := kept[i]
-		for _, endpoint := range list {
-			for len(rest) > 0 && rest[0] != endpoint && rest[0].Compare(endpoint) < 0 {
-				rest = rest[1:]
-			}
-			if len(rest) > 0 && rest[0] == endpoint {
-				rest = rest[1:]
-			} else if !serves(after, endpoint) {
-				removed = append(removed, endpoint)
-			}
-		}
+// removedEndpoints returns the endpoints that a port no longer serves.
+func removedEndpoints(before, after *state.Port) state.Endpoints {
+	var removed []netip.AddrPort
+	kept := endpointSets(after)
+	for i, set := range endpointSets(before) {
+		left, _ := set.Diff(kept[i])
+		removed = append(removed, slices.DeleteFunc(left, func(endpoint netip.AddrPort) bool { return serves(after, endpoint) })...)
 	}
-	slices.SortFunc(removed, netip.AddrPort.Compare)
-	return slices.Compact(removed)
+	return sorted.Of(removed...)
 }
 
 // opens reports whether a change makes a frontend, or gives it a first endpoint.
 // Flows that began before that were not translated, and never will be.
 func opens(before, after *state.Port) bool {
 	return after != nil && (before == nil ||
-		(len(before.Cluster) == 0 && len(after.Cluster) > 0) || (len(before.Local) == 0 && len(after.Local) > 0))
+		(before.Cluster.Empty() && !after.Cluster.Empty()) || (before.Local.Empty() && !after.Local.Empty()))
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/switchyard-proxy/switchyard/internal/pause"
@@ -14,10 +15,45 @@ import (
 // as they do if the rules leave them untranslated on purpose.
 const maxRecheckTime = 10 * time.Second
 
-// sockets has, for each frontend, the time at which it became suspect.
-type sockets map[state.Socket]time.Time
+// maxFilters is the most walks of the table that one scan makes. Handing over an entry
+// costs the kernel some 30 times what it costs to pass over it.
+const maxFilters = 8
 
-func (s sockets) has(socket state.Socket) bool { return !s[socket].IsZero() }
+// sockets has the frontends that are suspect.
+type sockets map[state.Socket]suspicion
+
+type suspicion struct {
+	since time.Time
+	// opened says that the frontend may have flows that were never translated.
+	opened bool
+}
+
+func (s sockets) has(socket state.Socket) bool { return !s[socket].since.IsZero() }
+
+func (s sockets) add(socket state.Socket, latest suspicion) {
+	s[socket] = suspicion{latest.since, latest.opened || s[socket].opened}
+}
+
+// filters returns what to ask the kernel for, so that staleUDP sees every flow that it could pick.
+func (s sockets) filters() []filter {
+	distinct := map[filter]bool{}
+	for socket, why := range s {
+		f := filter{protocol: state.UDP, port: socket.Port}
+		// The kernel has had its comparison of IPv6 addresses the wrong way round.
+		if socket.Addr.Is4() && !socket.Addr.IsUnspecified() {
+			f.addr = socket.Addr
+		}
+		distinct[f] = true
+		if why.opened && !socket.Addr.IsUnspecified() {
+			f.reversed = true
+			distinct[f] = true
+		}
+		if len(distinct) > maxFilters {
+			return []filter{{protocol: state.UDP}}
+		}
+	}
+	return slices.Collect(maps.Keys(distinct))
+}
 
 // cleanUDP scans as soon as a frontend is suspect, because its clients lose datagrams
 // meanwhile. It scans again for packets that were in flight, and after a failure.
@@ -32,15 +68,17 @@ func (c *Cleaner) cleanUDP(ctx context.Context) {
 			return
 		}
 		c.mu.Lock()
-		maps.Copy(suspect, c.suspect)
+		for socket, why := range c.suspect {
+			suspect.add(socket, why)
+		}
 		c.suspect = sockets{}
 		c.mu.Unlock()
 
 		began, hasNodePorts := time.Now(), c.nodePortTest()
-		deleted, ok := c.scan(state.UDP, func(f flow) bool { return c.staleUDP(f, suspect, hasNodePorts) })
+		deleted, ok := c.scan(&c.udpTable, suspect.filters(), func(f flow) bool { return c.staleUDP(f, suspect, hasNodePorts) })
 		took := time.Since(began)
-		maps.DeleteFunc(suspect, func(_ state.Socket, since time.Time) bool {
-			age := began.Sub(since)
+		maps.DeleteFunc(suspect, func(_ state.Socket, why suspicion) bool {
+			age := began.Sub(why.since)
 			return ok && age >= inFlightTime && (deleted == 0 || age >= maxRecheckTime)
 		})
 		due = nil

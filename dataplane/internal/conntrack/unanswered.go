@@ -26,9 +26,9 @@ const (
 type reroute struct {
 	at       time.Time
 	frontend state.Socket
-	// removed has the endpoints that it lost, sorted. Only translations to these are
+	// removed has the endpoints that it lost. Only translations to these are
 	// known to be ours: any other may be that of a host port or a mesh.
-	removed []netip.AddrPort
+	removed state.Endpoints
 	// opened says that it now takes connections that it may have left untranslated.
 	opened bool
 }
@@ -75,7 +75,7 @@ func (c *Cleaner) scanUnanswered(now time.Time) (ok bool) {
 	}
 	hasNodePorts, ok := c.nodePortTest(), true
 	for protocol := range protocols {
-		_, scanned := c.scan(protocol, func(f flow) bool { return c.staleUnanswered(f, byFrontend, hasNodePorts) })
+		_, scanned := c.scan(&c.unansweredTable, []filter{{protocol: protocol}}, func(f flow) bool { return c.staleUnanswered(f, byFrontend, hasNodePorts) })
 		ok = ok && scanned
 	}
 	if !ok {
@@ -99,7 +99,7 @@ func (c *Cleaner) staleUnanswered(f flow, reroutes map[state.Socket][]reroute, h
 	affects := func(frontend state.Socket) bool {
 		return slices.ContainsFunc(reroutes[frontend], func(r reroute) bool {
 			if f.translated() {
-				return state.Contains(r.removed, f.replySrc)
+				return r.removed.Has(f.replySrc)
 			}
 			return r.opened
 		})

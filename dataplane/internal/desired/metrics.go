@@ -1,8 +1,6 @@
 package desired
 
 import (
-	"slices"
-
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/switchyard-proxy/switchyard/internal/metric"
@@ -32,7 +30,7 @@ func (m metrics) count(name state.Name, before, after *state.Entry) {
 		m.serviceChanges.Inc()
 		m.servicesPending.Inc()
 	}
-	if !slices.Equal(before.Endpoints(), after.Endpoints()) {
+	if !before.Endpoints().Equal(after.Endpoints()) {
 		m.endpointChanges.Inc()
 		m.endpointsPending.Inc()
 	}

@@ -120,7 +120,7 @@ func (p *Ports) edit(retrying bool, change func() (faultsChanged bool)) {
 func localReady(service *state.Service) int {
 	addrs := map[netip.Addr]bool{}
 	for _, port := range service.Ports {
-		for _, endpoint := range port.Local {
+		for endpoint := range port.Local.All() {
 			if !port.LocalDraining {
 				addrs[endpoint.Addr()] = true
 			}

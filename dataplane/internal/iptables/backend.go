@@ -156,9 +156,6 @@ func (b *Backend) ReadBack(ctx context.Context, intent backend.Intent) ([]backen
 	return b.attribute(drifted), err
 }
 
-// BeginAudit implements backend.BackgroundAuditor.
-func (b *Backend) BeginAudit() backend.Audit { return b.rules.BeginAudit() }
-
 // attribute finds the Services that each drifted chain affects.
 func (b *Backend) attribute(drifted []xtables.Drifted) (differences []backend.Difference) {
 	for _, d := range drifted {

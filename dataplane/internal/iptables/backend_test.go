@@ -107,7 +107,7 @@ func pendingAfter(t *testing.T, services []*state.Service, change backend.Change
 func TestLosingAnEndpointRewritesOneChain(t *testing.T) {
 	services := backendtest.Uniform(state.IPv4, 5, 100)
 	old := services[4]
-	chains := pendingAfter(t, services, backend.Change{Old: old, New: backendtest.WithEndpoints(old, old.Ports[0].Cluster[:99]...)})
+	chains := pendingAfter(t, services, backend.Change{Old: old, New: backendtest.WithEndpoints(old, old.Ports[0].Cluster.First(99).Slice()...)})
 	if len(chains) != 1 || chains[0] != chainOf(old) {
 		t.Errorf("wrote %v, want only %s", chains, chainOf(old))
 	}
@@ -115,7 +115,7 @@ func TestLosingAnEndpointRewritesOneChain(t *testing.T) {
 
 func TestAHugeServiceRewritesOneGroup(t *testing.T) {
 	old := backendtest.Uniform(state.IPv4, 1, 2000)[0]
-	chains := pendingAfter(t, []*state.Service{old}, backend.Change{Old: old, New: backendtest.WithEndpoints(old, old.Ports[0].Cluster[:1999]...)})
+	chains := pendingAfter(t, []*state.Service{old}, backend.Change{Old: old, New: backendtest.WithEndpoints(old, old.Ports[0].Cluster.First(1999).Slice()...)})
 	if len(chains) != 2 {
 		t.Errorf("wrote %v, want the Service's chain and one group", chains)
 	}

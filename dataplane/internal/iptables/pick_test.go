@@ -41,7 +41,7 @@ func TestEndpointsAreEquallyLikely(t *testing.T) {
 		}
 		entry := strings.Fields(string(rendered.entries[0].rule))
 		walk(entry[len(entry)-1], 1)
-		for _, endpoint := range service.Ports[0].Cluster {
+		for _, endpoint := range service.Ports[0].Cluster.Slice() {
 			if ratio := shares[endpoint] * float64(count); ratio < 0.999 || ratio > 1.001 {
 				t.Fatalf("of %d endpoints, %s gets %.4f times its share", count, endpoint, ratio)
 			}

@@ -87,11 +87,11 @@ func (p *portRenderer) frontend(f state.Frontend) {
 	if restricted {
 		addEntry(firewallTree, p.chain(xtables.Filter, "FW", "", p.dropOtherSources))
 	}
-	if len(p.port.Cluster) == 0 {
+	if p.port.Cluster.Empty() {
 		addEntry(reject, xtables.Reject(p.family))
 		return
 	}
-	noLocalEndpoints := local && len(p.port.Local) == 0
+	noLocalEndpoints := local && p.port.Local.Empty()
 	if noLocalEndpoints {
 		addEntry(reject, "DROP")
 	}
@@ -148,7 +148,7 @@ func (p *portRenderer) externalChain() string {
 		}
 		const fromNode = "-m addrtype --src-type LOCAL"
 		rules += xtables.Rule(fromNode, p.mark.Set()) + xtables.Rule(fromNode, cluster)
-		if len(p.port.Local) > 0 {
+		if !p.port.Local.Empty() {
 			rules += xtables.Rule("-j", p.endpointsChain(true))
 		}
 		return rules
@@ -163,9 +163,9 @@ func (p *portRenderer) endpointsChain(local bool) string {
 	}
 	return p.chain(xtables.NAT, kind, "", func(name string) xtables.Rules {
 		if local == p.service.InternalLocal {
-			return p.masqueradeClusterIP() + p.pick(name, endpoints)
+			return p.masqueradeClusterIP() + p.pick(name, endpoints.Slice())
 		}
-		return p.pick(name, endpoints)
+		return p.pick(name, endpoints.Slice())
 	})
 }
 

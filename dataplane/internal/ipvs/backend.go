@@ -10,12 +10,13 @@
 // of a stopped kube-proxy list.
 //
 // model.go, server.go and rules.go are pure: they say what should exist.
-// commit.go and readback.go compare that with the kernel and write to it.
+// commit.go, readback.go and audit.go compare that with the kernel and write to it.
 package ipvs
 
 import (
 	"cmp"
 	"context"
+	"errors"
 	"net/netip"
 	"time"
 
@@ -50,8 +51,10 @@ type Backend struct {
 	settings backend.Settings
 	options  Options
 	kernel   *kernel
-	rules    *xtables.Ruleset
-	model    *model
+	// auditor has the sockets on which an audit makes listings, without the lock.
+	auditor *kernel
+	rules   *xtables.Ruleset
+	model   *model
 
 	// owned are the virtual servers that we may change and delete. They stay ours
 	// even if the ipset that lists them is flushed.
@@ -73,8 +76,12 @@ func New(ctx context.Context, settings backend.Settings, options Options) (*Back
 	if err != nil {
 		return nil, err
 	}
+	auditor, err := openKernel(settings.Family)
+	if err != nil {
+		return nil, errors.Join(err, k.close())
+	}
 	b := &Backend{
-		settings: settings, options: options, kernel: k,
+		settings: settings, options: options, kernel: k, auditor: auditor,
 		rules: xtables.NewRuleset(program, chainPrefix, hooks, settings.Metrics),
 		model: newModel(),
 		owned: set[state.Socket]{}, draining: set[state.Socket]{},
@@ -100,7 +107,7 @@ func (b *Backend) stageRules() {
 // them for every Commit would mean reading past every Service's.
 func (b *Backend) AddressesChanged() { b.addrsChanged = true }
 
-func (b *Backend) Close() error { return b.kernel.close() }
+func (b *Backend) Close() error { return errors.Join(b.kernel.close(), b.auditor.close()) }
 
 type set[K comparable] map[K]struct{}
 

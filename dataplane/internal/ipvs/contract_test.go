@@ -158,7 +158,7 @@ func flush(t testing.TB, family state.Family) {
 
 func damage(name string, drift backend.Drift, do func(*kernel, state.Socket, netip.AddrPort) error) backendtest.Damage {
 	return backendtest.Damage{Name: name, Drift: drift, Do: func(t testing.TB, family state.Family, victim *state.Service) {
-		must(t, do(byHand(t, family), victim.Ports[0].Frontends[0].Socket, victim.Ports[0].Cluster[0]))
+		must(t, do(byHand(t, family), victim.Ports[0].Frontends[0].Socket, victim.Ports[0].Cluster.At(0)))
 	}}
 }
 

@@ -96,7 +96,7 @@ func (m *model) replace(socket state.Socket, old, next *server) {
 	if old != nil {
 		m.release(old.service.Name, old.members(socket))
 	}
-	if old == nil || next == nil || old.service.Affinity != next.service.Affinity || !slices.Equal(old.targets(), next.targets()) {
+	if old == nil || next == nil || old.service.Affinity != next.service.Affinity || !old.targets().Equal(next.targets()) {
 		m.dirty.add(socket)
 	}
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend/backendtest"
+	"github.com/switchyard-proxy/switchyard/internal/sorted"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
@@ -79,7 +80,7 @@ func TestEditsGiveTheModelOfAFreshStart(t *testing.T) {
 
 // exposed returns a Service with one more frontend on its only port.
 func exposed(service *state.Service, kind state.FrontendKind, addr netip.Addr, port uint16) (*state.Service, state.Socket) {
-	service = backendtest.WithEndpoints(service, service.Ports[0].Cluster...)
+	service = backendtest.WithEndpoints(service, service.Ports[0].Cluster.Slice()...)
 	socket := state.Socket{Addr: addr, Protocol: state.TCP, Port: port}
 	service.Ports[0].Frontends = append(slices.Clone(service.Ports[0].Frontends), state.Frontend{Kind: kind, Socket: socket})
 	return service, socket
@@ -120,11 +121,11 @@ func TestTrafficPoliciesChooseTheEndpoints(t *testing.T) {
 		service, socket := exposed(backendtest.Victim(state.IPv4), state.LoadBalancerIP, outside, 80)
 		service.InternalLocal, service.ExternalLocal = c.internal, c.external
 		if port := &service.Ports[0]; c.hasLocal {
-			port.Local = port.Cluster[:1]
+			port.Local = port.Cluster.First(1)
 		}
 		m := modelOf(backendtest.Node(state.IPv4), service)
 		inner, outer := m.servers[service.Ports[0].Frontends[0].Socket].targets(), m.servers[socket].targets()
-		if len(inner) != c.clusterIP || len(outer) != c.loadBalancer {
+		if inner.Len() != c.clusterIP || outer.Len() != c.loadBalancer {
 			t.Errorf("%s: the ClusterIP has %v, and the load-balancer IP %v", c.name, inner, outer)
 		}
 		for _, r := range []role{masqueraded, remote} {
@@ -182,7 +183,7 @@ func TestOnlyTCPDestinationsDrain(t *testing.T) {
 		state.TCP: {orphans: held[3:4], draining: held[4:]}, state.UDP: {orphans: held[3:]}, state.SCTP: {orphans: held[3:]},
 	} {
 		want.missing, want.altered = []netip.AddrPort{e(3)}, []netip.AddrPort{e(1), e(2)}
-		if got := diffDestinations(protocol, held, []netip.AddrPort{e(0), e(1), e(2), e(3)}); fmt.Sprint(got) != fmt.Sprint(want) {
+		if got := diffDestinations(protocol, held, sorted.Of(e(0), e(1), e(2), e(3))); fmt.Sprint(got) != fmt.Sprint(want) {
 			t.Errorf("%s: got %v, want %v", protocol, got, want)
 		}
 	}

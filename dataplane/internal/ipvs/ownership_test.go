@@ -340,7 +340,7 @@ func TestADrainedDestinationGoesEvenAfterARestart(t *testing.T) {
 		defer cancel()
 		must(t, lab.Poll(ctx, func() error {
 			must(t, b.Commit(ctx))
-			if held, err := k.table.destinations(socket); err != nil || len(held) > len(victim.Ports[0].Cluster) {
+			if held, err := k.table.destinations(socket); err != nil || len(held) > victim.Ports[0].Cluster.Len() {
 				return errors.Join(err, fmt.Errorf("the destinations are %+v", held))
 			}
 			return nil

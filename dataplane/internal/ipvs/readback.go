@@ -10,6 +10,7 @@ import (
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/ipvs/ipset"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/xtables"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
@@ -24,6 +25,20 @@ func (r *report) add(object string, drift backend.Drift, users ...state.Name) {
 	for _, name := range users {
 		*r = append(*r, backend.Difference{Service: name, Object: object, Drift: drift})
 	}
+}
+
+func (r *report) addRules(drifted []xtables.Drifted) {
+	for _, d := range drifted {
+		r.add(d.String(), d.Drift)
+	}
+}
+
+func (b *Backend) reportAddress(r *report, addr netip.Addr, drift backend.Drift) {
+	r.add(fmt.Sprintf("address %s of %s", addr, linkName), drift, b.model.usersOf(member{ownAddresses, addrEntry(addr)})...)
+}
+
+func (b *Backend) reportEntry(r *report, m member, drift backend.Drift) {
+	r.add(fmt.Sprintf("entry %s of ipset %s", m.entry, m.role.in(b.settings.Family).Name), drift, b.model.usersOf(m)...)
 }
 
 // ReadBack implements backend.Backend. A draining destination is no difference.
@@ -50,15 +65,13 @@ func (b *Backend) ReadBack(ctx context.Context, intent backend.Intent) (_ []back
 		return !found[ownAddresses].has(addrEntry(addr)) && !b.model.bound.Held(addr).Exists && !b.model.bound.Want(addr).Exists
 	})
 	for _, edit := range b.model.bound.Compare(linkAddrs, intent) {
-		r.add(fmt.Sprintf("address %s of %s", edit.Key, linkName), edit.Drift(), b.model.usersOf(member{ownAddresses, addrEntry(edit.Key)})...)
+		b.reportAddress(&r, edit.Key, edit.Drift())
 	}
 	if err := b.readServers(ctx, &r, found[ownServers], intent); err != nil {
 		return nil, err
 	}
 	drifted, err := b.rules.ReadBack(ctx, intent)
-	for _, f := range drifted {
-		r.add(f.String(), f.Drift)
-	}
+	r.addRules(drifted)
 	return r, err
 }
 
@@ -87,7 +100,7 @@ func (b *Backend) readSets(r *report, intent backend.Intent) (found [roleCount]s
 			return found, false, err
 		}
 		for _, edit := range b.model.sets[role].Compare(found[role], intent) {
-			r.add(fmt.Sprintf("entry %s of ipset %s", edit.Key, name), edit.Drift(), b.model.usersOf(member{role, edit.Key})...)
+			b.reportEntry(r, member{role, edit.Key}, edit.Drift())
 		}
 	}
 	return found, complete, nil
@@ -104,10 +117,8 @@ func (b *Backend) readServers(ctx context.Context, r *report, recorded set[ipset
 		if b.model.servers[socket] != nil {
 			continue
 		}
-		if exists, err := b.kernel.table.has(socket); err != nil {
+		if err := b.readOrphan(r, socket); err != nil {
 			return err
-		} else if exists {
-			r.add("virtual server "+socket.String(), backend.Orphan)
 		}
 		dirty.add(socket)
 	}
@@ -127,6 +138,15 @@ func (b *Backend) readServers(ctx context.Context, r *report, recorded set[ipset
 		b.owned, b.model.dirty, b.draining = owned, dirty, draining
 	}
 	return nil
+}
+
+// readOrphan reports a server of ours that is not wanted, if it exists.
+func (b *Backend) readOrphan(r *report, socket state.Socket) error {
+	exists, err := b.kernel.table.has(socket)
+	if exists {
+		r.add("virtual server "+socket.String(), backend.Orphan)
+	}
+	return err
 }
 
 func (b *Backend) readServer(r *report, socket state.Socket, s *server) (drains bool, _ error) {

@@ -47,12 +47,12 @@ func bindable(addr netip.Addr) bool {
 	return addr.IsGlobalUnicast() || addr.Is4() && addr.IsLinkLocalUnicast()
 }
 
-// targets returns the endpoints that take new connections, sorted.
+// targets returns the endpoints that take new connections.
 //
 // IPVS cannot vary them by source. An external frontend with no local endpoint
 // therefore gets the cluster's, for the sake of pods and the node itself.
-func (s *server) targets() []netip.AddrPort {
-	if s.kind == state.ClusterIP && s.service.InternalLocal || s.externalLocal() && len(s.port.Local) > 0 {
+func (s *server) targets() state.Endpoints {
+	if s.kind == state.ClusterIP && s.service.InternalLocal || s.externalLocal() && !s.port.Local.Empty() {
 		return s.port.Local
 	}
 	return s.port.Cluster
@@ -87,7 +87,7 @@ func (s *server) members(socket state.Socket) []member {
 		members = append(members, member{clusterIPs, entry})
 	case !s.service.ExternalLocal:
 		members = append(members, member{masqueraded, entry})
-	case len(s.port.Local) == 0 && len(s.port.Cluster) > 0:
+	case s.port.Local.Empty() && !s.port.Cluster.Empty():
 		members = append(members, member{remote, entry})
 	}
 	if s.kind == state.LoadBalancerIP && s.service.Restricted {
@@ -109,8 +109,8 @@ func membersOf(node backend.Node, service *state.Service) (members []member) {
 	}
 	for i := range service.Ports {
 		port := &service.Ports[i]
-		for _, endpoints := range [...][]netip.AddrPort{port.Cluster, port.Local} {
-			for _, endpoint := range endpoints {
+		for _, endpoints := range [...]state.Endpoints{port.Cluster, port.Local} {
+			for endpoint := range endpoints.All() {
 				if addr := endpoint.Addr(); node.Hairpins(port, endpoint) {
 					members = append(members, member{hairpins, ipset.Entry{
 						Socket: state.Socket{Addr: addr, Protocol: port.Protocol, Port: endpoint.Port()},
@@ -191,10 +191,10 @@ type destinationDiff struct {
 	orphans, draining []destination
 }
 
-func diffDestinations(protocol state.Protocol, held []destination, want []netip.AddrPort) (d destinationDiff) {
-	found := make([]bool, len(want))
+func diffDestinations(protocol state.Protocol, held []destination, want state.Endpoints) (d destinationDiff) {
+	found := make([]bool, want.Len())
 	for _, h := range held {
-		switch i, wanted := slices.BinarySearchFunc(want, h.target, netip.AddrPort.Compare); {
+		switch i, wanted := want.Index(h.target); {
 		case wanted:
 			found[i] = true
 			if h.weight != 1 || h.misconfigured {
@@ -206,9 +206,9 @@ func diffDestinations(protocol state.Protocol, held []destination, want []netip.
 			d.orphans = append(d.orphans, h)
 		}
 	}
-	for i, target := range want {
-		if !found[i] {
-			d.missing = append(d.missing, target)
+	for i, exists := range found {
+		if !exists {
+			d.missing = append(d.missing, want.At(i))
 		}
 	}
 	return d

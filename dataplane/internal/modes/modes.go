@@ -35,11 +35,11 @@ type Mode struct {
 	remove func(context.Context, removal) error
 }
 
-var _ reconcile.AddressBinder = (*ipvs.Backend)(nil)
+var _ backend.NodePortBinder = (*ipvs.Backend)(nil)
 
 var table = []Mode{{
 	Name:            "iptables",
-	Traits:          reconcile.Traits{SplitsDurations: true},
+	Traits:          reconcile.Traits{SplitsDurations: true, CostlyWrites: true},
 	PrepareLoopback: func(o Options) error { return iptables.Prepare(o.IPTables) },
 	open: func(ctx context.Context, settings backend.Settings, o Options) (backend.Backend, error) {
 		return iptables.New(ctx, settings, o.IPTables)

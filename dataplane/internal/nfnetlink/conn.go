@@ -8,6 +8,7 @@ package nfnetlink
 
 import (
 	"cmp"
+	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -104,6 +105,35 @@ func (c *Conn) Get(kind uint16, request Attrs, read func(Attrs)) error {
 // others of those that match come or go meanwhile.
 func (c *Conn) Dump(kind uint16, request Attrs, read func(Attrs)) error {
 	return c.query(kind, unix.NLM_F_DUMP, request, read)
+}
+
+// getsPerWrite keeps the answers to one write within the default socket buffer.
+const getsPerWrite = 32
+
+// GetEach is Get for count objects, with far fewer system calls. It passes over those that do not exist.
+func (c *Conn) GetEach(ctx context.Context, kind uint16, count int, request func(int, *Builder), read func(int, Attrs)) error {
+	var b Builder
+	for first := 0; first < count; first += getsPerWrite {
+		b.Reset()
+		for i := range min(getsPerWrite, count-first) {
+			start := b.Len()
+			b.data = appendHeader(b.data, uint16(c.subsystem)<<8|kind, 0, uint32(i), c.family)
+			request(first+i, &b)
+			binary.NativeEndian.PutUint32(b.data[start:], uint32(b.Len()-start))
+		}
+		var failure error
+		err := c.exchange(b.data, func(r reply) {
+			if errno := r.errno(); errno == 0 {
+				read(first+int(r.sequence), r.body[HeaderSize-unix.SizeofNlMsghdr:])
+			} else if errno != unix.ENOENT {
+				failure = errno
+			}
+		})
+		if err := cmp.Or(err, failure, ctx.Err()); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func (c *Conn) query(kind, flags uint16, request Attrs, read func(Attrs)) error {

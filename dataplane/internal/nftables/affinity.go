@@ -3,104 +3,100 @@ package nftables
 import (
 	"fmt"
 	"math/bits"
-	"net/netip"
-	"strings"
-
-	"github.com/zeebo/xxh3"
-
-	"github.com/switchyard-proxy/switchyard/internal/state"
+	"slices"
+	"time"
 )
 
-// affinityIDs numbers the endpoints of one Service that has session affinity. The
-// rules add "client address . ID of its endpoint" to the affinity set, with a timeout.
+// How session affinity works, with no rule or verdict for any one Service. Each endpoint has
+// a numeric ID, and the set clients remembers which IDs each client has been sent to. Rules
+// have no variables, so they pass numbers along in the packet's priority field:
 //
-// An ID lasts as long as its endpoint, even over restarts. An endpoint that comes
-// back gets a new ID, so that it does not take back clients that have moved on.
-type affinityIDs map[affinityKey]uint32
+//  1. affinity-kinds gives the frontend's kind: its timeout, and its number of
+//     endpoints rounded up. affinity-chains leads to the chain for that kind.
+//  2. affinity-slots has the frontend's IDs, in slots as in slots.go. The rules look for
+//     the client under each ID, and draw one at random if they do not find it.
+//  3. They record the client under that ID, and affinity-endpoints gives the endpoint.
 
-type affinityKey struct {
-	port     string
-	endpoint netip.AddrPort
+// affinityKind is what frontends that share chains have in common.
+type affinityKind struct {
+	picker   *picker
+	slotBits int
+	timeout  time.Duration
 }
 
-type portName struct {
-	service state.Name
-	port    string
+func kindOf(p *picker, endpoints int, timeout time.Duration) affinityKind {
+	return affinityKind{p, bits.Len(uint(max(endpoints, smallDraw) - 1)), timeout.Truncate(time.Second)}
 }
 
-// affinityPart is about the most endpoints that one chain serves. A chain is
-// always written whole, so this bounds what a change of one endpoint costs.
-const affinityPart = 32
+// key has five bits for slotBits, and the seconds above them.
+func (k affinityKind) key() key {
+	return numberKey(uint32(k.timeout/time.Second)<<5 | uint32(k.slotBits))
+}
 
-// addAffinity adds the chains that serve a pool, and returns the name of the first.
-func (objs *objects) addAffinity(p pool) string {
-	name := p.chainName("affinity")
-	if objs.hasChain(name) {
-		return name
-	}
-	list := p.endpoints()
-	for _, endpoint := range list {
-		objs.affinityKeys = append(objs.affinityKeys, affinityKey{p.port.Name, endpoint})
-	}
-	port := portName{p.service.Name, p.port.Name}
-	if len(list) <= affinityPart {
-		return objs.addChain(chain{name: name, affinityPort: port, render: func(r *rules) {
-			p.recall(r, list)
-			p.assign(r, list)
-		}})
-	}
+// chains returns the kind's own chain first, and then the two that it leads to.
+func (k affinityKind) chains() []chain {
+	slots := uint32(1) << k.slotBits
+	choose := chain{name: fmt.Sprint(k.picker.chain, "-affinity-", slots), render: func(r *rules) { k.picker.chooseID(r, slots) }}
+	remember := chain{name: fmt.Sprintf("remember-%ds", k.timeout/time.Second), render: func(r *rules) {
+		r.rule().remember(k.timeout).draw(affinityEndpoints, 0)
+		// The set of clients is full, so the packet goes back to be served without affinity.
+		r.rule().clearPriority()
+	}}
+	return []chain{{name: fmt.Sprintf("%s-%ds", choose.name, k.timeout/time.Second), render: func(r *rules) {
+		r.rule().jump(choose.name)
+		r.rule().goTo(remember.name)
+	}}, choose, remember}
+}
 
-	parts := split(list)
-	partName := func(job string, i int) string { return p.chainName(fmt.Sprintf("%s-%d-of-%d", job, i+1, len(parts))) }
-	for i, part := range parts {
-		objs.chains = append(objs.chains,
-			chain{name: partName("recall", i), affinityPort: port, render: func(r *rules) { p.recall(r, part) }},
-			chain{name: partName("assign", i), affinityPort: port, render: func(r *rules) { p.assign(r, part) }})
+// affinityDraws is smallDraws for frontends that fill more than half of these slots.
+// A packet that misses every time keeps the last ID that was looked up.
+func affinityDraws(slots uint32) []uint32 {
+	if slots == smallDraw {
+		return smallDraws
 	}
-	return objs.addChain(chain{name: name, render: func(r *rules) {
-		for i := range parts {
-			r.rule().jump(partName("recall", i))
+	return slices.Repeat([]uint32{slots}, 10)
+}
+
+// chooseID goes down the slots, because a commit only ever moves an ID to a lower one.
+func (p *picker) chooseID(r *rules, slots uint32) {
+	for slot := slots; slot > 0; slot-- {
+		r.rule().setPriority(p.affinitySlots, 1, slot-1).in(clients).goBack()
+	}
+	for _, among := range affinityDraws(slots) {
+		r.rule().setPriority(p.affinitySlots, among, 0).goBack()
+	}
+}
+
+// addAffinity adds the objects for v's session affinity, less the IDs and slots that other has too.
+func (objs *objects) addAffinity(v, other version) {
+	if v.affinity == nil {
+		return
+	}
+	otherSlots := map[element][]affinityID{}
+	if other.affinity != nil {
+		for r := range routes(other.service) {
+			otherSlots[element{r.picker.affinitySlots, r.frontend}] = other.affinity.slots[r.pool()]
 		}
-		left := len(list)
-		for i, part := range parts {
-			if len(part) > 0 {
-				r.rule().chance(len(part), left).goTo(partName("assign", i))
-				left -= len(part)
+	}
+	entryChains := map[affinityKind]string{}
+	for r := range routes(v.service) {
+		ids, others := v.affinity.slots[r.pool()], otherSlots[element{r.picker.affinitySlots, r.frontend}]
+		kind := kindOf(r.picker, len(ids), v.service.Affinity)
+		if entryChains[kind] == "" {
+			chains := kind.chains()
+			entryChains[kind], objs.chains = chains[0].name, append(objs.chains, chains...)
+			objs.add(r.picker.affinityChains, kind.key(), value(chains[0].name))
+		}
+		objs.add(r.picker.affinityKinds, r.frontend, value(kind.key()))
+		for slot, id := range ids {
+			if slot >= len(others) || others[slot] != id {
+				objs.add(r.picker.affinitySlots, r.frontend+numberKey(uint32(slot)), value(numberKey(id)))
 			}
 		}
-	}})
-}
-
-// split groups endpoints by hash, so that each stays in its part while others come and go.
-func split(list []netip.AddrPort) [][]netip.AddrPort {
-	parts := make([][]netip.AddrPort, 1<<bits.Len(uint(len(list)-1)/affinityPart))
-	for _, endpoint := range list {
-		addr := endpoint.Addr().As16()
-		i := xxh3.HashSeed(addr[:], uint64(endpoint.Port())) % uint64(len(parts))
-		parts[i] = append(parts[i], endpoint)
 	}
-	return parts
-}
-
-// recall sends a known client to the endpoint that it used before, and renews its timeout.
-func (p pool) recall(r *rules, list []netip.AddrPort) {
-	for _, endpoint := range list {
-		id := r.affinityIDs[affinityKey{p.port.Name, endpoint}]
-		r.rule().hasAffinity(id).carries(p.port.Protocol).setAffinity(id, p.service.Affinity).sendTo(endpoint)
+	for target, id := range v.affinity.ids {
+		if other.affinity == nil || other.affinity.ids[target] != id {
+			objs.add(affinityEndpoints, id.key(target.protocol), endpointValue(target.endpoint))
+		}
 	}
-}
-
-// assign picks an endpoint at random for a new client, and records the choice.
-func (p pool) assign(r *rules, list []netip.AddrPort) {
-	for i, endpoint := range list {
-		id := r.affinityIDs[affinityKey{p.port.Name, endpoint}]
-		r.rule().chance(1, len(list)-i).carries(p.port.Protocol).setAffinity(id, p.service.Affinity).sendTo(endpoint)
-	}
-}
-
-func (p pool) chainName(job string) string {
-	if p.local {
-		job += "-local"
-	}
-	return strings.TrimSuffix(job+"/"+label(string(p.service.Name))+"/"+label(p.port.Name), "/")
 }

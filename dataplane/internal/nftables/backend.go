@@ -1,12 +1,13 @@
 // Package nftables forwards Services with the tables "ip switchyard" and "ip6
 // switchyard". It speaks netlink, runs no program, and touches no other table.
 //
-// The rules are the same for any number of Services (layout.go). A Service is a
-// few elements in shared sets and maps (objects.go, slots.go), so most changes
-// write one or two elements. Only affinity and source ranges add chains.
+// No Service has a rule or a verdict of its own, because the kernel checks the whole table
+// whenever one is added. A Service is a few elements in shared sets and maps (objects.go,
+// slots.go), which a fixed set of rules looks up (layout.go, picker.go, firewall.go,
+// affinity.go). So most changes write one or two elements.
 //
-// model.go works out what a change alters, commit.go orders the writes, and
-// writer.go sends them. readback.go reads the table, and compare.go finds drift.
+// model.go works out what a change alters, commit.go orders the writes, and writer.go
+// sends them. reader.go reads the table for readback.go, audit.go and inspect.go.
 package nftables
 
 import (
@@ -30,9 +31,13 @@ type Backend struct {
 	// needsReadBack is set at the start and after a failed write, when the model
 	// does not know what the kernel holds.
 	needsReadBack bool
+	// adopted says that the model has taken over what it can from an earlier run.
+	adopted bool
 
-	conn   *nfnetlink.Conn
-	writer writer
+	// reader and writer share a socket, which needs the lock. The others are used without it.
+	reader             reader
+	writer             writer
+	auditor, inspector reader
 
 	log                           *zap.Logger
 	syncFailures, cleanupFailures prometheus.Counter
@@ -41,42 +46,43 @@ type Backend struct {
 // New returns a Backend, or an error that names what the kernel lacks. It
 // changes nothing in the kernel's rules.
 func New(settings backend.Settings) (*Backend, error) {
-	conn, err := nfnetlink.Open(unix.NFNL_SUBSYS_NFTABLES, nfnetlink.Family(settings.Family))
-	if err != nil {
-		return nil, fmt.Errorf("nftables mode needs the kernel's netfilter interface (module nfnetlink): %w", err)
-	}
-	if err := probe(conn, settings.Family, features); err != nil {
-		conn.Close()
-		return nil, err
-	}
-	return &Backend{
-		model: newModel(settings), needsReadBack: true, conn: conn, log: settings.Log,
-		writer:          writer{Batch: conn.NewBatch(), table: tableName, family: settings.Family},
+	b := &Backend{
+		model: newModel(settings), needsReadBack: true, log: settings.Log,
 		syncFailures:    metric.With(settings.Metrics).Counter("kubeproxy_sync_proxy_rules_nftables_sync_failures_total", "Writes to nftables that failed."),
 		cleanupFailures: metric.With(settings.Metrics).Counter("kubeproxy_sync_proxy_rules_nftables_cleanup_failures_total", "Deletions of unused nftables chains that failed."),
-	}, nil
+	}
+	for _, r := range [...]*reader{&b.reader, &b.auditor, &b.inspector} {
+		var err error
+		if *r, err = openReader(settings.Family); err != nil {
+			b.Close()
+			return nil, fmt.Errorf("nftables mode needs the kernel's netfilter interface (module nfnetlink): %w", err)
+		}
+	}
+	if err := probe(b.reader, features); err != nil {
+		b.Close()
+		return nil, err
+	}
+	b.writer = writer{Batch: b.reader.NewBatch(), table: tableName, family: settings.Family}
+	return b, nil
+}
+
+// Check returns the error that New would, without a Backend.
+func Check(family state.Family) error {
+	r, err := openReader(family)
+	if err != nil {
+		return err
+	}
+	defer r.Close()
+	return probe(r, features)
 }
 
 func (b *Backend) Stage(node backend.Node, changes []backend.Change) { b.model.stage(node, changes) }
 
-// ReadBack implements [backend.Backend]. A missing table is one difference, not
-// one for each object in it.
-func (b *Backend) ReadBack(ctx context.Context, intent backend.Intent) ([]backend.Difference, error) {
-	found, err := listTable(ctx, b.conn, b.model)
-	if err != nil {
-		return nil, fmt.Errorf("reading nftables table %s: %w", tableName, err)
-	}
-	if intent == backend.Repair {
-		b.needsReadBack = false
-	}
-	return b.model.compare(found, intent), nil
-}
-
 func (b *Backend) Intact(context.Context) (bool, error) {
 	hasRules := false
-	table, err := readTable(b.conn)
+	table, err := b.reader.table()
 	if err == nil {
-		err = b.conn.Dump(unix.NFT_MSG_GETRULE, request(unix.NFTA_RULE_CHAIN, servicesChain), func(nfnetlink.Attrs) { hasRules = true })
+		err = b.reader.Dump(unix.NFT_MSG_GETRULE, request(unix.NFTA_RULE_CHAIN, servicesChain), func(nfnetlink.Attrs) { hasRules = true })
 	}
 	if err != nil && !errors.Is(err, unix.ENOENT) {
 		return false, fmt.Errorf("looking for nftables table %s: %w", tableName, err)
@@ -84,7 +90,14 @@ func (b *Backend) Intact(context.Context) (bool, error) {
 	return hasRules && !table.dormant, nil
 }
 
-func (b *Backend) Close() error { return b.conn.Close() }
+func (b *Backend) Close() (err error) {
+	for _, r := range [...]reader{b.reader, b.auditor, b.inspector} {
+		if r.Conn != nil {
+			err = errors.Join(err, r.Close())
+		}
+	}
+	return err
+}
 
 // Remove deletes the family's table. It succeeds if there is none, also on a
 // kernel without nftables.

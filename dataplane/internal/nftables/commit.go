@@ -4,16 +4,20 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
-	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
 func (b *Backend) Commit(ctx context.Context) error {
+	if len(b.model.oversized) > 0 {
+		b.syncFailures.Inc()
+		return maps.Clone(b.model.oversized)
+	}
 	if !b.needsReadBack {
 		err := b.write(ctx, false)
 		if err == nil || !b.needsReadBack || ctx.Err() != nil {
@@ -40,13 +44,9 @@ func (b *Backend) Commit(ctx context.Context) error {
 // write sends all that differs. After a failure the kernel may hold any part of it.
 func (b *Backend) write(ctx context.Context, onePerMessage bool) error {
 	pl := b.model.plan()
-	if refusal := b.refuseOversized(pl); refusal != nil {
-		b.syncFailures.Inc()
-		return refusal
-	}
 	w := &b.writer
 	w.ctx, w.err, w.onePerMessage = ctx, nil, onePerMessage
-	w.apply(b.model, pl)
+	b.apply(pl)
 	if err := w.flush(); err != nil {
 		b.needsReadBack = true
 		b.syncFailures.Inc()
@@ -65,19 +65,36 @@ func (b *Backend) write(ctx context.Context, onePerMessage bool) error {
 }
 
 // apply orders the writes so that packets are served correctly between any two of them.
-func (w *writer) apply(m *model, pl *plan) {
+// Chains that are in use change once the elements that they look up are there. So a table
+// in an earlier layout keeps working until this one can take over.
+func (b *Backend) apply(pl *plan) {
+	w := &b.writer
+	var unused, inUse []chain
+	for _, edit := range pl.chains {
+		switch c := b.model.chains[edit.Key]; {
+		case !edit.Want.Exists:
+		case edit.Held.Exists:
+			inUse = slices.Insert(inUse, 0, c)
+		case c.hook != hook{}:
+			inUse = append(inUse, c) // a new base chain comes last, when all that it leads to is complete
+		default:
+			unused = append(unused, c)
+		}
+	}
 	w.repair(pl.repairs)
-	w.addElements(pl.elements[hairpins])
-	w.writeChains(m, pl.chains)
-	for s := hairpins + 1; s < setCount; s++ {
-		w.addElements(pl.elements[s])
+	w.addChains(unused, &b.model.scratch)
+	w.addElements(pl.inner)
+	if slices.Contains(pl.orphanSets, formerClients) {
+		if err := w.copyFormerClients(); err != nil {
+			b.log.Warn("Could not keep the session affinity of earlier clients", zap.Error(err))
+		}
 	}
-	for _, edits := range slices.Backward(pl.elements[:]) {
+	for _, c := range inUse {
+		w.fillChain(c, &b.model.scratch)
+	}
+	w.addElements(pl.frontends)
+	for _, edits := range slices.Backward(pl.elements()) {
 		w.deleteElements(edits)
-	}
-	for _, e := range pl.foreign {
-		w.makeRoom(elementRoom)
-		w.deleteForeign(e)
 	}
 }
 
@@ -96,78 +113,67 @@ func (w *writer) repair(r repairs) {
 	}
 }
 
-// writeChains commits new chains before anything in use leads to them. A packet
+// addChains commits new chains before anything in use leads to them. A packet
 // sees the rules as they were when it arrived but the elements as they are now,
-// so it could otherwise find a new firewall empty.
-func (w *writer) writeChains(m *model, edits []chainEdit) {
-	var added, addedBase, altered []chain
-	for _, edit := range edits {
-		switch c := m.chains[edit.Key]; {
-		case !edit.Want.Exists:
-		case edit.Held.Exists:
-			altered = append(altered, c)
-		case c.hook != hook{}:
-			addedBase = append(addedBase, c)
-		default:
-			added = append(added, c)
-		}
-	}
-	fill := func(c chain) {
-		w.makeRoom(chainRoom(c.name, m.digests.Want(c.name).Value))
-		if c.hook != (hook{}) {
-			w.putChain(c)
-		}
-		w.emptyChain(c.name)
-		w.addRules(c.name, m.render(c, m.affinityIDs[c.affinityPort.service]))
-	}
-	for _, c := range added {
+// so it could otherwise follow a verdict to a chain that seems empty.
+func (w *writer) addChains(chains []chain, scratch *rules) {
+	for _, c := range chains {
 		w.makeRoom(chainMessage(c.name))
 		w.putChain(c)
 	}
-	for _, c := range added {
-		fill(c)
+	for _, c := range chains {
+		w.fillChain(c, scratch)
 	}
-	if len(added) > 0 {
+	if len(chains) > 0 {
 		_ = w.flush() // the error stays in w.err
 	}
-	// New base chains come last, when all that they lead to is complete.
-	for _, c := range slices.Concat(altered, addedBase) {
-		fill(c)
+}
+
+// fillChain replaces a chain's rules. That takes one transaction for any chain
+// but affinity's longest, which packets can do without for a moment.
+func (w *writer) fillChain(c chain, scratch *rules) {
+	rendered := scratch.of(c)
+	w.makeRoom((scratch.count+4)*chainMessage(c.name) + len(rendered))
+	if c.hook != (hook{}) {
+		w.putChain(c)
+	}
+	w.emptyChain(c.name)
+	for rule := range rendered.Values() {
+		w.makeRoom(chainMessage(c.name) + len(rule))
+		w.addRule(c.name, rule)
 	}
 }
 
-func (w *writer) addElements(edits elementEdits) {
-	for _, edit := range edits.members {
-		if edit.Want.Exists {
-			w.makeRoom(elementRoom)
-			if edit.Held.Exists {
-				w.deleteElement(edit.Key, 0)
+func (w *writer) addElements(all []setEdits) {
+	for _, edits := range all {
+		for _, edit := range edits.members {
+			if edit.Want.Exists {
+				w.putElement(element{edits.set, edit.Key}, "", edit.Want.Value, edit.Held.Exists)
 			}
-			w.addMember(edit.Key, edit.Want.Value)
 		}
-	}
-	for _, l := range edits.lists {
-		for _, f := range l.fills {
-			w.makeRoom(elementRoom)
-			if f.occupied {
-				w.deleteElement(l.element, f.slot)
+		for _, l := range edits.lists {
+			for _, f := range l.fills {
+				w.putElement(element{edits.set, l.frontend}, numberKey(f.slot), endpointValue(l.next.endpoints.At(int(f.endpoint))), f.occupied)
 			}
-			w.addEndpoint(l.element, f.slot, l.next.endpoints[f.endpoint])
 		}
 	}
 }
 
-func (w *writer) deleteElements(edits elementEdits) {
+func (w *writer) deleteElements(edits setEdits) {
+	unwanted := func(edit memberEdit) bool { return !edit.Want.Exists }
+	if edits.set.lingers && slices.ContainsFunc(edits.members, unwanted) {
+		_ = w.flush() // the error stays in w.err
+	}
 	for _, edit := range edits.members {
-		if !edit.Want.Exists {
+		if unwanted(edit) {
 			w.makeRoom(elementRoom)
-			w.deleteElement(edit.Key, 0)
+			w.deleteElement(element{edits.set, edit.Key}, "")
 		}
 	}
 	for _, l := range edits.lists {
 		for _, slot := range l.vacated {
 			w.makeRoom(elementRoom)
-			w.deleteElement(l.element, slot)
+			w.deleteElement(element{edits.set, l.frontend}, numberKey(slot))
 		}
 	}
 }
@@ -188,17 +194,6 @@ func (w *writer) deleteUnused(pl *plan) {
 		w.makeRoom(chainMessage(edit.Key))
 		w.deleteChain(edit.Key)
 	}
-}
-
-// refuseOversized refuses the Services that have a chain too long for one transaction.
-func (b *Backend) refuseOversized(pl *plan) backend.Refusal {
-	faults := map[object]error{}
-	for _, edit := range pl.chains {
-		if err := b.conn.Reserve(chainRoom(edit.Key, edit.Want.Value)); errors.Is(err, unix.EMSGSIZE) {
-			faults[object{chain: edit.Key}] = err
-		}
-	}
-	return b.model.refuse(faults)
 }
 
 // refuseRejected refuses the Services whose objects the kernel called invalid. The
@@ -225,12 +220,14 @@ func (m *model) refuse(faults map[object]error) backend.Refusal {
 		return nil
 	}
 	refusal, owned := backend.Refusal{}, map[object]bool{}
-	m.eachUser(func(service state.Name, o object) {
-		if err := faults[o]; err != nil {
-			refusal[service] = fmt.Errorf("nftables %s: %w", o, err)
-			owned[o] = true
+	for name := range m.services {
+		for o := range m.version(name).objects().all {
+			if err := faults[o]; err != nil {
+				refusal[name] = fmt.Errorf("nftables %s: %w", o.describe(m.layout.family), err)
+				owned[o] = true
+			}
 		}
-	})
+	}
 	if len(owned) < len(faults) {
 		return nil
 	}

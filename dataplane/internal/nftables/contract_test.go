@@ -44,16 +44,18 @@ var subject = backendtest.Subject{
 		backendtest.Command(t, iptables, "-t", "nat", "-A", "OUTPUT", "-m", "comment", "--comment", "x", "-m", "addrtype", "--dst-type", "MULTICAST")
 	},
 	Flush:  func(t testing.TB, family state.Family) { nft(t, family, "flush ruleset") },
-	Rounds: 100,
+	Rounds: 300,
 	Damages: []backendtest.Damage{
 		own("a deleted endpoint", backend.Missing, "delete element $table endpoints-1 { $frontend . 1 }"),
 		own("a redirected endpoint", backend.Altered,
 			"delete element $table endpoints-1 { $frontend . 1 }; add element $table endpoints-1 { $frontend . 1 : $spare . 1 }"),
-		own("an endpoint too many", backend.Altered, "add element $table endpoints-1 { $frontend . 4294967295 : $spare . 1 }"),
+		own("an endpoint too many", backend.Altered, "add element $table endpoints-1 { $frontend . 15 : $spare . 1 }"),
+		onlyListed(own("an endpoint out of reach", backend.Altered, "add element $table endpoints-1 { $frontend . 4294967295 : $spare . 1 }")),
 		own("a deleted frontend", backend.Missing, "delete element $table internal-frontends { $frontend }"),
 		own("a deleted ClusterIP", backend.Missing, "delete element $table cluster-ips { $clusterIP }"),
 		shared("an orphan endpoint", backend.Orphan, "add element $table endpoints-1 { $spare . udp . 9 . 0 : $spare . 1 }"),
-		shared("an orphan verdict", backend.Orphan, "add element $table detours { $frontend : drop }"),
+		shared("an orphan verdict", backend.Orphan, "add element $table affinity-chains { 0:1 : drop }"),
+		shared("an orphan restriction", backend.Orphan, "add element $table restricted { $frontend }"),
 		shared("a lopsided hairpin", backend.Orphan, "add element $table hairpins { $spare . $clusterIP }"),
 		shared("a catch-all element", backend.Orphan, "add element $table cluster-ips { * }"),
 		shared("a flushed table", backend.Altered, "flush table $table"),
@@ -85,6 +87,11 @@ func own(name string, drift backend.Drift, script string) backendtest.Damage {
 			nft(t, family, transaction)
 		}
 	}}
+}
+
+func onlyListed(damage backendtest.Damage) backendtest.Damage {
+	damage.OnlyListed = true
+	return damage
 }
 
 func shared(name string, drift backend.Drift, script string) backendtest.Damage {

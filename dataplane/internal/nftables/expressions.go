@@ -2,7 +2,6 @@ package nftables
 
 import (
 	"encoding/binary"
-	"net/netip"
 
 	"golang.org/x/sys/unix"
 
@@ -14,9 +13,9 @@ import (
 // is encoded exactly as the kernel lists it, so rules are compared without decoding.
 
 // key loads a set's key into the registers. Its number field is random, from offset up.
-func (r *rules) key(s set, modulus, offset uint32) *rules {
+func (r *rules) key(s *set, modulus, offset uint32) *rules {
 	var at uint32
-	for _, f := range sets[s].key {
+	for _, f := range s.key {
 		if f == number {
 			r.numgen(register(at), modulus, offset)
 		} else {
@@ -42,6 +41,8 @@ func (r *rules) load(f field, into uint32) *rules {
 	switch f {
 	case protocol:
 		return r.meta(unix.NFT_META_L4PROTO, unix.NFTA_META_DREG, into)
+	case priority:
+		return r.meta(unix.NFT_META_PRIORITY, unix.NFTA_META_DREG, into)
 	case destPort:
 		base, offset, size = unix.NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2
 	case destAddr:
@@ -65,8 +66,8 @@ func (r *rules) numgen(into, modulus, offset uint32) {
 }
 
 // lookup leaves its expression open, for a map's destination register.
-func (r *rules) lookup(s set, flags uint32) *rules {
-	r.expression("lookup").String(unix.NFTA_LOOKUP_SET, sets[s].name)
+func (r *rules) lookup(s *set, flags uint32) *rules {
+	r.expression("lookup").String(unix.NFTA_LOOKUP_SET, s.name)
 	return r.arg(unix.NFTA_LOOKUP_SREG, unix.NFT_REG_1).arg(unix.NFTA_LOOKUP_FLAGS, flags)
 }
 
@@ -74,8 +75,10 @@ func (r *rules) compare(op comparison, value []byte) *rules {
 	return r.expression("cmp").arg(unix.NFTA_CMP_SREG, unix.NFT_REG_1).arg(unix.NFTA_CMP_OP, uint32(op)).data(unix.NFTA_CMP_DATA, value).end()
 }
 
-func (r *rules) bitwise(and, xor []byte) *rules {
-	return r.expression("bitwise").arg(unix.NFTA_BITWISE_SREG, unix.NFT_REG_1).arg(unix.NFTA_BITWISE_DREG, unix.NFT_REG_1).
+func (r *rules) bitwise(and, xor []byte) *rules { return r.bitwiseIn(unix.NFT_REG_1, and, xor) }
+
+func (r *rules) bitwiseIn(register uint32, and, xor []byte) *rules {
+	return r.expression("bitwise").arg(unix.NFTA_BITWISE_SREG, register).arg(unix.NFTA_BITWISE_DREG, register).
 		arg(unix.NFTA_BITWISE_LEN, uint32(len(and))).data(unix.NFTA_BITWISE_MASK, and).data(unix.NFTA_BITWISE_XOR, xor).end()
 }
 
@@ -153,23 +156,4 @@ func sameLists(ours, theirs nfnetlink.Attrs, match func(ours, theirs nfnetlink.A
 // sameRules reports whether the kernel's rules are those that we rendered.
 func sameRules(ours, theirs nfnetlink.Attrs) bool {
 	return sameLists(ours, theirs, func(our, their nfnetlink.Attrs) bool { return sameLists(our, their, nfnetlink.Attrs.SubsetOf) })
-}
-
-// parseAffinityRule returns the endpoint that a rule sends to, and its affinity ID.
-func parseAffinityRule(rule nfnetlink.Attrs) (endpoint netip.AddrPort, id uint32) {
-	var addr netip.Addr
-	for item := range rule.Values() {
-		arguments := item.Get(unix.NFTA_EXPR_DATA)
-		switch item.Get(unix.NFTA_EXPR_NAME).Text() {
-		case "numgen":
-			id = arguments.Get(unix.NFTA_NG_OFFSET).Uint32()
-		case "immediate":
-			if value := arguments.Get(unix.NFTA_IMMEDIATE_DATA).Get(unix.NFTA_DATA_VALUE); len(value) == 2 {
-				endpoint = netip.AddrPortFrom(addr, binary.BigEndian.Uint16(value))
-			} else {
-				addr, _ = netip.AddrFromSlice(value)
-			}
-		}
-	}
-	return endpoint, id
 }

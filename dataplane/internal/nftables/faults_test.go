@@ -5,7 +5,8 @@ package nftables
 import (
 	"context"
 	"errors"
-	"regexp"
+	"fmt"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -15,7 +16,6 @@ import (
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend/backendtest"
-	"github.com/switchyard-proxy/switchyard/dataplane/internal/nfnetlink"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
@@ -121,7 +121,7 @@ func TestAChainThatCannotBeDeletedFailsNoService(t *testing.T) {
 		plain, pinned := backendtest.Victim(family), backendtest.Victim(family)
 		pinned.Affinity = time.Hour
 		c := startCounted(t, family, pinned)
-		nft(t, family, "add chain $table meddler; add rule $table meddler jump affinity/test/victim/http")
+		nft(t, family, "add chain $table meddler; add rule $table meddler jump remember-3600s")
 		c.Stage(c.node, []backend.Change{{Old: pinned, New: plain}})
 		must(t, c.Commit(t.Context()))
 		if sync, cleanup := c.failures(t, "sync"), c.failures(t, "cleanup"); sync != 0 || cleanup != 1 {
@@ -134,24 +134,46 @@ func TestAChainThatCannotBeDeletedFailsNoService(t *testing.T) {
 	})
 }
 
-func TestAnAlteredAffinityRuleIsReportedForItsService(t *testing.T) {
+func TestDriftInTheObjectsOfAnyKindOfServiceIsFoundAndRepaired(t *testing.T) {
 	inEachFamily(t, func(t *testing.T, family state.Family) {
-		pinned := backendtest.Victim(family)
-		pinned.Affinity = time.Hour
-		c := startCounted(t, family, pinned)
-		const name = "chain $table affinity/test/victim/http"
-		listing := nft(t, family, "list "+name)
-		for _, edit := range [][2]string{{"timeout 1h", "timeout 2h"}, {":8080", ":8081"}, {"mod 3", "mod 4"}, {"offset ", "offset 7 # "}} {
-			altered := strings.Replace(listing, edit[0], edit[1], 1)
-			altered = regexp.MustCompile(`# \d+`).ReplaceAllString(altered, "")
-			nft(t, family, "flush "+name+"\n"+altered)
-			found, err := c.ReadBack(t.Context(), backend.Repair)
-			must(t, err)
-			if len(found) != 1 || found[0].Service != pinned.Name || found[0].Drift != backend.Altered {
-				t.Errorf("after changing %q, ReadBack found %#v", edit[0], found)
+		service := withRanges(withSpares(backendtest.Victim(family), 0, 300), 2)
+		service.Affinity = time.Hour
+		c, lock := startCounted(t, family, service, fixture(family, 1)), backend.NewLock()
+		fill := strings.NewReplacer("$frontend", fmt.Sprint(service.ClusterIP, " . tcp . 80"), "$spare", service.ClusterIP.String())
+		for _, script := range []string{
+			"delete element $table many-endpoints { $frontend . 299 }",
+			"add element $table many-endpoints { $frontend . 300 : $spare . 1 }",
+			"flush map $table many-endpoints",
+			"delete element $table more-than { $frontend . 256 }",
+			"delete element $table affinity-slots { $frontend . 7 }",
+			"flush map $table affinity-kinds",
+			"flush map $table affinity-chains",
+			"flush map $table affinity-endpoints",
+			"flush chain $table remember-3600s",
+			"flush chain $table pick-affinity-512",
+			"flush set $table admitted",
+			"flush set $table restricted",
+			"flush chain $table filter-output",
+		} {
+			nft(t, family, fill.Replace(script))
+			inspected, inspectErr := c.Inspect(t.Context(), lock, service)
+			audited, auditErr := c.Audit(t.Context(), lock)
+			must(t, errors.Join(inspectErr, auditErr))
+			if len(audited) == 0 || !slices.Equal(inspected, audited) || audited[0].Service != service.Name || audited[len(audited)-1].Service != service.Name {
+				t.Errorf("after %q, Inspect found %v and Audit %v", script, inspected, audited)
 			}
 			must(t, c.Commit(t.Context()))
-			backendtest.ExpectInSync(t, c, "after repairing")
+			backendtest.ExpectInSync(t, c, "after repairing "+script)
+		}
+	})
+}
+
+func TestARestartRemovesAllOfALargeServiceThatHasGone(t *testing.T) {
+	inEachFamily(t, func(t *testing.T, family state.Family) {
+		startCounted(t, family, withSpares(backendtest.Victim(family), 0, 300))
+		startCounted(t, family)
+		if listing := nft(t, family, "list ruleset"); strings.Contains(listing, "8080") {
+			t.Errorf("endpoints are left:\n%s", listing)
 		}
 	})
 }
@@ -170,13 +192,13 @@ func TestIntactNoticesATableThatNoLongerWorks(t *testing.T) {
 
 func TestAMissingFeatureIsNamedAndNothingIsTouched(t *testing.T) {
 	inEachFamily(t, func(t *testing.T, family state.Family) {
-		conn, err := nfnetlink.Open(unix.NFNL_SUBSYS_NFTABLES, nfnetlink.Family(family))
+		conn, err := openReader(family)
 		must(t, err)
 		defer conn.Close()
 		unknown := feature{"time travel", func(r *rules) { r.rule().expression("time-travel").end() }}
 		got := writesDuring(t, func() {
-			must(t, probe(conn, family, features))
-			err = probe(conn, family, []feature{features[0], unknown, features[1]})
+			must(t, probe(conn, features))
+			err = probe(conn, []feature{features[0], unknown, features[1]})
 		})
 		if err == nil || !strings.Contains(err.Error(), "this kernel lacks time travel") {
 			t.Errorf("probe = %v", err)

@@ -19,7 +19,7 @@ const (
 	unclaimedChain = "unclaimed"
 )
 
-// layout decides which objects a node and its Services need.
+// layout decides which objects a node needs. It is not changed once it is in use.
 type layout struct {
 	family         state.Family
 	masqueradeMark uint32
@@ -32,8 +32,8 @@ type chain struct {
 	name   string
 	hook   hook // zero unless it is a base chain
 	render func(*rules)
-	// affinityPort is the port whose affinity IDs the rules contain, if they contain any.
-	affinityPort portName
+	// drawsFrom is set if only the packets of Services with elements in that set come here.
+	drawsFrom *set
 }
 
 // hook is where a base chain sees packets. The kernel cannot move a chain, so one
@@ -64,27 +64,37 @@ func (h hook) chainType() string {
 // by address and port, or, for NodePorts, by port alone.
 type frontendClass struct {
 	chain, refuse                       string
-	frontends, localPolicy, noEndpoints set
+	frontends, localPolicy, noEndpoints *set
 	// usual has each frontend's endpoints. local has those for outside clients
 	// under externalTrafficPolicy: Local.
-	usual, local picker
+	usual, local *picker
 }
 
 var (
 	addressClass = &frontendClass{
-		"external", "refuse", externalFrontends, localPolicy, noEndpoints,
-		picker{"pick", detours, endpoints, addressShards},
-		picker{"pick-local", localDetours, localEndpoints, 1},
+		chain: "external", refuse: "refuse",
+		frontends:   &set{name: "external-frontends", key: addressKey},
+		localPolicy: &set{name: "local-policy", key: addressKey},
+		noEndpoints: &set{name: "no-endpoints", key: addressKey},
+		usual:       newPicker("pick", "", addressKey, addressShards),
+		local:       newPicker("pick-local", "local-", addressKey, 1),
 	}
 	nodePortClass = &frontendClass{
-		"nodeport", "refuse-nodeport", nodePortFrontends, nodePortLocalPolicy, nodePortNoEndpoints,
-		picker{"pick-nodeport", nodePortDetours, nodePortEndpoints, nodePortShards},
-		picker{"pick-nodeport-local", nodePortLocalDetours, nodePortLocalEndpoints, 1},
+		chain: "nodeport", refuse: "refuse-nodeport",
+		frontends:   &set{name: "nodeport-frontends", key: nodePortKey},
+		localPolicy: &set{name: "nodeport-local-policy", key: nodePortKey},
+		noEndpoints: &set{name: "nodeport-no-endpoints", key: nodePortKey},
+		usual:       newPicker("pick-nodeport", "nodeport-", nodePortKey, nodePortShards),
+		local:       newPicker("pick-nodeport-local", "nodeport-local-", nodePortKey, 1),
 	}
 )
 
-// fixedObjects returns the objects that do not depend on Services.
-func (l layout) fixedObjects() objects {
+func (c *frontendClass) innerSets() []*set {
+	return slices.Concat(c.local.sets(), c.usual.sets(), []*set{c.noEndpoints, c.localPolicy})
+}
+
+// fixedObjects returns the objects that depend on neither Services nor the node.
+func (l *layout) fixedObjects() objects {
 	leadTo := func(target string) func(*rules) { return func(r *rules) { r.rule().goTo(target) } }
 	objs := objects{chains: []chain{
 		{name: "nat-prerouting", hook: hook{unix.NF_INET_PRE_ROUTING, destNATPriority}, render: leadTo(servicesChain)},
@@ -92,22 +102,31 @@ func (l layout) fixedObjects() objects {
 		{name: "last-prerouting", hook: hook{unix.NF_INET_PRE_ROUTING, unclaimedPriority}, render: leadTo(unclaimedChain)},
 		{name: "last-output", hook: hook{unix.NF_INET_LOCAL_OUT, unclaimedPriority}, render: leadTo(unclaimedChain)},
 		{name: "nat-postrouting", hook: hook{unix.NF_INET_POST_ROUTING, sourceNATPriority}, render: l.postrouting},
-		{name: servicesChain, render: l.services},
-		{name: internalChain, render: l.internal},
-		{name: unclaimedChain, render: l.unclaimed},
+		firewallChain,
 	}}
 	for _, class := range []*frontendClass{addressClass, nodePortClass} {
 		objs.chains = slices.Concat(objs.chains, class.usual.chains(l.masqueradeMark), class.local.chains(l.masqueradeMark), []chain{
-			{name: class.chain, render: func(r *rules) { l.external(r, class) }},
 			{name: class.refuse, render: func(r *rules) {
 				r.rule().in(class.noEndpoints).reject()
 				r.rule().drop()
 			}},
 		})
 	}
+	return objs
+}
+
+// nodeObjects returns the objects that depend on the node alone.
+func (l *layout) nodeObjects() objects {
+	objs := objects{chains: []chain{
+		{name: servicesChain, render: l.services},
+		{name: internalChain, render: l.internal},
+		{name: unclaimedChain, render: l.unclaimed},
+		{name: addressClass.chain, render: func(r *rules) { l.external(r, addressClass) }},
+		{name: nodePortClass.chain, render: func(r *rules) { l.external(r, nodePortClass) }},
+	}}
 	if !l.node.NodePortsEverywhere {
 		for _, addr := range l.node.NodePortAddrs {
-			objs.add(addrElement(nodePortAddrs, addr), "")
+			objs.add(nodePortAddrs, addrKey(addr), "")
 		}
 	}
 	return objs
@@ -115,28 +134,18 @@ func (l layout) fixedObjects() objects {
 
 var loopback = [...]netip.Prefix{state.IPv4: netip.MustParsePrefix("127.0.0.0/8"), state.IPv6: netip.MustParsePrefix("::1/128")}
 
-func (l layout) services(r *rules) {
+func (l *layout) services(r *rules) {
 	r.rule().in(internalFrontends).goTo(internalChain)
-	r.rule().in(externalFrontends).goTo(addressClass.chain)
+	r.rule().in(addressClass.frontends).goTo(addressClass.chain)
 	l.toNodePort(r.rule()).goTo(nodePortClass.chain)
 }
 
-func (l layout) toNodePort(r *rules) *rules {
-	r.in(nodePortFrontends)
+func (l *layout) toNodePort(r *rules) *rules {
+	r.in(nodePortClass.frontends)
 	if l.node.NodePortsEverywhere {
 		return r.address(destAddr, isNot, loopback[l.family]).local(destAddr, is)
 	}
 	return r.in(nodePortAddrs)
-}
-
-// firewallHooks check source ranges before any program can translate the packet, and
-// until the flow has had a reply. They exist only while some Service has ranges.
-var firewallHooks = []chain{
-	{name: "filter-prerouting", hook: hook{unix.NF_INET_PRE_ROUTING, firewallPriority}, render: func(r *rules) {
-		// The node's own packets were checked on their way out, before their source was rewritten.
-		r.rule().isNew().arrivedOn(isNot, linkName("lo")).follow(firewalls)
-	}},
-	{name: "filter-output", hook: hook{unix.NF_INET_LOCAL_OUT, firewallPriority}, render: func(r *rules) { r.rule().isNew().follow(firewalls) }},
 }
 
 // linkName pads a name, so that it matches no longer one.
@@ -144,7 +153,7 @@ func linkName(name string) []byte {
 	return append([]byte(name), make([]byte, unix.IFNAMSIZ-len(name))...)
 }
 
-func (l layout) internal(r *rules) {
+func (l *layout) internal(r *rules) {
 	switch {
 	case l.masqueradeAll:
 		r.rule().mark(l.masqueradeMark)
@@ -157,10 +166,10 @@ func (l layout) internal(r *rules) {
 	r.rule().goTo(addressClass.usual.chain)
 }
 
-func (l layout) external(r *rules, class *frontendClass) {
+func (l *layout) external(r *rules, class *frontendClass) {
 	if class == addressClass {
 		// The packet may have passed the firewall's own hook just before this frontend was added.
-		r.rule().follow(firewalls)
+		checkSource(r.rule())
 	}
 	r.rule().notIn(class.localPolicy).mark(l.masqueradeMark).goTo(class.usual.chain)
 	if l.node.Pods.Exists() {
@@ -170,7 +179,7 @@ func (l layout) external(r *rules, class *frontendClass) {
 	r.rule().goTo(class.local.chain)
 }
 
-func (l layout) fromPod(r *rules, op comparison) *rules {
+func (l *layout) fromPod(r *rules, op comparison) *rules {
 	switch pods := l.node.Pods; {
 	case pods.Interface != "":
 		return r.arrivedOn(op, linkName(pods.Interface))
@@ -184,9 +193,9 @@ func (l layout) fromPod(r *rules, op comparison) *rules {
 // unclaimed refuses what was meant for a Service and found no endpoint. It also rejects
 // unknown ports of ClusterIPs, and drops traffic to unallocated ones. For those two it
 // spares addresses that the node holds, since a DNS cache or IPVS may serve them.
-func (l layout) unclaimed(r *rules) {
+func (l *layout) unclaimed(r *rules) {
 	r.rule().in(internalFrontends).goTo(addressClass.refuse)
-	r.rule().in(externalFrontends).goTo(addressClass.refuse)
+	r.rule().in(addressClass.frontends).goTo(addressClass.refuse)
 	l.toNodePort(r.rule()).goTo(nodePortClass.refuse)
 	r.rule().in(clusterIPs).local(destAddr, isNot).reject()
 	for _, prefix := range l.node.ServiceCIDRs {
@@ -194,7 +203,9 @@ func (l layout) unclaimed(r *rules) {
 	}
 }
 
-func (l layout) postrouting(r *rules) {
+func (l *layout) postrouting(r *rules) {
+	// An affinity ID must not decide the packet's place in a queue.
+	r.rule().translated().in(clients).clearPriority()
 	// The mark is cleared so that an encapsulated packet is not masqueraded twice.
 	r.rule().marked(l.masqueradeMark).unmark(l.masqueradeMark).masquerade()
 	r.rule().translated().in(hairpins).masquerade()

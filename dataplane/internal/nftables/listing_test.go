@@ -55,11 +55,8 @@ func TestListingLoadsAgainUnchanged(t *testing.T) {
 				}
 			}
 			for node := g.Node(); node.Equal(g.Node()); {
-				node, changes := g.Edit()
-				if !node.Equal(b.(*Backend).model.layout.node) {
-					changes = append(changes, unchanged(large, pinned, odd)...)
-				}
-				b.Stage(node, changes)
+				next, changes := g.Edit()
+				b.Stage(next, append(changes, unchanged(large, pinned, odd)...))
 			}
 			must(t, b.Commit(t.Context()))
 		}
@@ -78,7 +75,7 @@ var update = flag.Bool("update", false, "rewrite the files in testdata")
 func TestTableReadsAsIntended(t *testing.T) {
 	backendtest.Inside(t, func() {
 		web, pinned := backendtest.Victim(state.IPv4), fixture(state.IPv4, 1)
-		web.Ports[0].Cluster = web.Ports[0].Cluster[:1]
+		web.Ports[0].Cluster = web.Ports[0].Cluster.First(1)
 		web.Ports[0].Local = web.Ports[0].Cluster
 		web.LoadBalancerIPs, web.ExternalLocal = []netip.Addr{netip.MustParseAddr("198.51.100.7")}, true
 		web.Restricted, web.SourceRanges = true, []netip.Prefix{netip.MustParsePrefix("192.0.2.0/24")}
@@ -89,13 +86,12 @@ func TestTableReadsAsIntended(t *testing.T) {
 		b, err := New(backendtest.Settings(state.IPv4))
 		must(t, err)
 		defer b.Close()
-		b.model.lastAffinityID = 1000
 		b.Stage(backendtest.Node(state.IPv4), backendtest.Created(web, pinned))
 		must(t, b.Commit(t.Context()))
 
-		// Only chains are kept, and of those that differ only by their shard, one.
+		// Only chains are kept, and of those that differ only by their shard or picker, one.
 		chains := regexp.MustCompile(`(?ms)^\tchain .*?^\t}\n`).FindAllString(nft(t, state.IPv4, "list ruleset"), -1)
-		chains = slices.DeleteFunc(chains, regexp.MustCompile(`^\tchain pick-(nodeport-)?[1-9]`).MatchString)
+		chains = slices.DeleteFunc(chains, regexp.MustCompile(`^\tchain pick-([1-9]|(local|nodeport)-|more-than-[246])`).MatchString)
 		slices.Sort(chains)
 		// Versions of nft differ in these spellings.
 		got := strings.NewReplacer("dstnat - 10", "-110", "dstnat - 5", "-105", "srcnat - 5", "95", "dnat ip to", "dnat to").

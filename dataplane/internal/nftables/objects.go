@@ -2,6 +2,7 @@ package nftables
 
 import (
 	"fmt"
+	"iter"
 	"net/netip"
 	"slices"
 	"strings"
@@ -12,125 +13,152 @@ import (
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
-// objects is the elements and chains that one Service needs. Some, such as a
-// hairpin, may be listed more than once, and other Services may need them too.
+// objects is elements and chains that are needed. Some, such as a hairpin, may be
+// listed more than once, and other Services may need them too.
 type objects struct {
 	members []member
 	lists   []endpointList
 	chains  []chain
-	// affinityKeys are the endpoints that need an affinity ID.
-	affinityKeys []affinityKey
 }
 
-// member is an element with its comment, or with the chain that it jumps to.
-type member struct {
-	element
-	text string
-}
-
-// endpointList is what one frontend has in one map of endpoints. It is sorted.
+// endpointList is what one frontend has in one map of endpoints.
 type endpointList struct {
 	element
-	endpoints []netip.AddrPort
+	endpoints state.Endpoints
 }
 
-func (objs *objects) add(e element, text string) {
-	objs.members = append(objs.members, member{e, text})
+func (objs *objects) add(s *set, k key, v value) {
+	objs.members = append(objs.members, member{element{s, k}, v})
 }
 
-// addChain returns the chain's name.
-func (objs *objects) addChain(c chain) string {
-	if !objs.hasChain(c.name) {
-		objs.chains = append(objs.chains, c)
+func (objs objects) all(yield func(object) bool) {
+	for _, m := range objs.members {
+		if !yield(object{element: m.element}) {
+			return
+		}
 	}
-	return c.name
+	for _, l := range objs.lists {
+		if !yield(object{element: l.element}) {
+			return
+		}
+	}
+	for _, c := range objs.chains {
+		if !yield(object{chain: c.name}) {
+			return
+		}
+	}
 }
 
-func (objs *objects) hasChain(name string) bool {
-	return slices.ContainsFunc(objs.chains, func(c chain) bool { return c.name == name })
+// version is all that decides one Service's objects. The zero version has none.
+type version struct {
+	node     *backend.Node
+	service  *state.Service
+	affinity *affinity
 }
 
-func (l layout) serviceObjects(service *state.Service) objects {
-	var objs objects
-	name := label(string(service.Name))
-	objs.add(addrElement(clusterIPs, service.ClusterIP), "")
-	for i := range service.Ports {
-		port := &service.Ports[i]
-		for _, frontend := range port.Frontends {
-			class, frontends := addressClass, addressClass.frontends
-			switch frontend.Kind {
-			case state.NodePort:
-				class, frontends = nodePortClass, nodePortClass.frontends
-			case state.ClusterIP:
-				frontends = internalFrontends
-			}
-			objs.add(element{frontend.Socket, frontends}, name)
-			if frontend.Kind == state.LoadBalancerIP && service.Restricted {
-				objs.add(element{frontend.Socket, firewalls}, objs.addChain(firewallChain(l.node, service)))
-				for _, hook := range firewallHooks {
-					objs.addChain(hook)
-				}
-			}
-			// The policy is written even without endpoints, so that it applies to the first one.
-			externalLocal := frontend.Kind != state.ClusterIP && service.ExternalLocal
-			if externalLocal {
-				objs.add(element{frontend.Socket, class.localPolicy}, "")
-			}
-			if len(port.Cluster) == 0 {
-				objs.add(element{frontend.Socket, class.noEndpoints}, "")
-				continue
-			}
-			usual := pool{service, port, frontend.Kind == state.ClusterIP && service.InternalLocal}
-			objs.addPool(frontend.Socket, class.usual, usual)
-			if externalLocal {
-				objs.addPool(frontend.Socket, class.local, pool{service, port, true})
-			}
+func (v version) objects() objects { return v.beyond(version{}) }
+
+// beyond returns v's objects, less most of those that other has too. What it leaves out
+// is what other.beyond(v) does, so the two say how to get from one version to the other.
+// It leaves out whatever can be numerous, so that a change costs what has changed.
+func (v version) beyond(other version) (objs objects) {
+	if v.service == nil {
+		return objs
+	}
+	objs.addFrontends(v.service)
+	for r := range routes(v.service) {
+		objs.addEndpoints(r)
+	}
+	objs.addAdmissions(v, other)
+	objs.addAffinity(v, other)
+	for i := range v.service.Ports {
+		otherPort := &state.Port{}
+		if other.service != nil && i < len(other.service.Ports) && other.node.PodCIDR == v.node.PodCIDR {
+			otherPort = &other.service.Ports[i]
 		}
-		for _, list := range [...][]netip.AddrPort{port.Cluster, port.Local} {
-			for _, endpoint := range list {
-				if l.node.Hairpins(port, endpoint) {
-					objs.add(addrElement(hairpins, endpoint.Addr()), "")
-				}
-			}
-		}
+		objs.addHairpins(v.node, &v.service.Ports[i], otherPort)
 	}
 	return objs
 }
 
-// pool is one of the two endpoint lists of a port.
-type pool struct {
-	service *state.Service
-	port    *state.Port
-	local   bool
+func classOf(frontend state.Frontend) *frontendClass {
+	if frontend.Kind == state.NodePort {
+		return nodePortClass
+	}
+	return addressClass
 }
 
-func (p pool) endpoints() []netip.AddrPort {
-	if p.local {
-		return p.port.Local
-	}
-	return p.port.Cluster
-}
-
-func (objs *objects) addPool(frontend state.Socket, through picker, p pool) {
-	list := p.endpoints()
-	if len(list) == 0 {
-		return
-	}
-	objs.lists = append(objs.lists, endpointList{through.slotsOf(frontend), list})
-	if detour := (element{frontend, through.detours}); p.service.Affinity > 0 {
-		objs.add(detour, objs.addAffinity(p))
-	} else if len(list) > smallDraw {
-		objs.add(detour, objs.addChain(through.largeChain(frontend, len(list))))
-	}
-}
-
-func firewallChain(node backend.Node, service *state.Service) chain {
-	return chain{name: "firewall/" + label(string(service.Name)), render: func(r *rules) {
-		for _, prefix := range node.Admitted(service) {
-			r.rule().address(sourceAddr, is, prefix).goBack()
+func (objs *objects) addFrontends(service *state.Service) {
+	name := value(label(string(service.Name)))
+	objs.add(clusterIPs, addrKey(service.ClusterIP), "")
+	for _, port := range service.Ports {
+		for _, frontend := range port.Frontends {
+			class, k := classOf(frontend), frontendKey(frontend)
+			if frontend.Kind == state.ClusterIP {
+				objs.add(internalFrontends, k, name)
+			} else {
+				objs.add(class.frontends, k, name)
+			}
+			// The policy is written even without endpoints, so that it applies to the first one.
+			if frontend.Kind != state.ClusterIP && service.ExternalLocal {
+				objs.add(class.localPolicy, k, "")
+			}
+			if port.Cluster.Empty() {
+				objs.add(class.noEndpoints, k, "")
+			}
 		}
-		r.rule().drop()
-	}}
+	}
+}
+
+// addHairpins adds the hairpins that a port needs and another does not.
+func (objs *objects) addHairpins(node *backend.Node, port, other *state.Port) {
+	needs := func(p *state.Port, e netip.AddrPort) bool {
+		return node.Hairpins(p, e) && (p.Cluster.Has(e) || p.Local.Has(e))
+	}
+	var only []netip.AddrPort
+	for _, pair := range [...][2]state.Endpoints{{port.Cluster, other.Cluster}, {port.Local, other.Local}, {port.Unplaced, other.Unplaced}} {
+		candidates, _ := pair[0].Diff(pair[1])
+		only = append(only, slices.DeleteFunc(candidates, func(e netip.AddrPort) bool { return !needs(port, e) || needs(other, e) })...)
+	}
+	slices.SortFunc(only, netip.AddrPort.Compare)
+	for _, endpoint := range slices.Compact(only) {
+		objs.add(hairpins, addrKey(endpoint.Addr())+addrKey(endpoint.Addr()), "")
+	}
+}
+
+// route is the way from a frontend, through a picker, to one of a port's two sets of endpoints.
+type route struct {
+	picker   *picker
+	frontend key
+	socket   state.Socket
+	port     *state.Port
+	local    bool
+}
+
+func (r route) endpoints() state.Endpoints {
+	if r.local {
+		return r.port.Local
+	}
+	return r.port.Cluster
+}
+
+// routes yields those of a Service's routes that have endpoints.
+func routes(service *state.Service) iter.Seq[route] {
+	return func(yield func(route) bool) {
+		offer := func(r route) bool { return r.port.Cluster.Empty() || r.endpoints().Empty() || yield(r) }
+		for i := range service.Ports {
+			port := &service.Ports[i]
+			for _, frontend := range port.Frontends {
+				class, k, internal := classOf(frontend), frontendKey(frontend), frontend.Kind == state.ClusterIP
+				if !offer(route{class.usual, k, frontend.Socket, port, internal && service.InternalLocal}) {
+					return
+				}
+				if !internal && service.ExternalLocal && !offer(route{class.local, k, frontend.Socket, port, true}) {
+					return
+				}
+			}
+		}
+	}
 }
 
 // maxLabel is the longest comment that nft loads, and the longest name of a Service.

@@ -5,16 +5,17 @@ package nftables
 import (
 	"fmt"
 	"maps"
-	"math"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
+	"github.com/switchyard-proxy/switchyard/internal/sorted"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	"github.com/switchyard-proxy/switchyard/test/lab"
 )
@@ -104,11 +105,10 @@ func (s *testbed) build(list []netip.AddrPort, adjust func(*state.Service)) *sta
 	if adjust != nil {
 		adjust(service)
 	}
-	list = slices.SortedFunc(slices.Values(list), netip.AddrPort.Compare)
+	local := slices.DeleteFunc(slices.Clone(list), func(e netip.AddrPort) bool { return e.Addr() != s.local.IP[s.family] })
 	for _, protocol := range []state.Protocol{state.TCP, state.UDP} {
 		service.Ports = append(service.Ports, state.Port{
-			Name: protocol.String(), Protocol: protocol, Cluster: list,
-			Local:     slices.DeleteFunc(slices.Clone(list), func(e netip.AddrPort) bool { return e.Addr() != s.local.IP[s.family] }),
+			Name: protocol.String(), Protocol: protocol, Cluster: sorted.Of(slices.Clone(list)...), Local: sorted.Of(local...),
 			Frontends: slices.Collect(service.Frontends(state.PortSpec{Protocol: protocol, Port: servicePort, NodePort: nodePort})),
 		})
 	}
@@ -227,13 +227,16 @@ func TestRepeatedDrawsAreNearlyFair(t *testing.T) {
 		}
 		return unserved
 	}
-	for count := 1; count <= 5000; count++ {
-		draws := smallDraws[:]
-		if count > smallDraw {
-			draws = slices.Repeat([]uint32{uint32(math.Exp2(math.Ceil(math.Log2(float64(count)))))}, largeDraws)
+	for count := 1; count <= 1_000_000; count += 1 + count/5000 {
+		draws := smallDraws
+		for _, tier := range tiers {
+			if count > int(tier) {
+				draws = tierDraws(tier)
+			}
 		}
-		if lost := skew(count, draws); lost > 0.002 {
-			t.Errorf("among %d endpoints the last loses %.2f%% of its share", count, 100*lost)
+		withAffinity := affinityDraws(1 << kindOf(nil, count, 0).slotBits)
+		if lost := max(skew(count, draws), skew(count, withAffinity)); lost > 0.002 || int(draws[0]) < count {
+			t.Errorf("among %d endpoints the last loses %.2f%% of its share, in draws from %v", count, 100*lost, draws)
 		}
 	}
 }
@@ -252,8 +255,12 @@ func TestNoConnectionFailsDuringChanges(t *testing.T) {
 			random.Shuffle(len(pool), func(i, j int) { pool[i], pool[j] = pool[j], pool[i] })
 			count := []int{1, 1, 1, 2, 3, 8, 16, 17, 40, 70}[random.IntN(10)]
 			s.serve(pool[:count], func(service *state.Service) {
-				if change%20 > 16 {
+				if change%20 > 14 {
 					sticky(service)
+				}
+				if addr := s.outside.IP[s.family]; change%7 > 2 {
+					service.Restricted = true
+					service.SourceRanges = []netip.Prefix{netip.PrefixFrom(addr, addr.BitLen()-random.IntN(12)).Masked()}
 				}
 			})
 			// Let the traffic keep pace, however the processors are shared.
@@ -311,13 +318,54 @@ func TestAffinityFollowsTheEndpoint(t *testing.T) {
 		// Whichever comes first in the rules, an endpoint that returns takes nobody back.
 		s.serve(append(without(all[:2], chosen), chosen), sticky)
 		for range 4 {
-			list, left := s.service.Ports[0].Cluster, chosen
+			list, left := s.service.Ports[0].Cluster.Slice(), chosen
 			s.serve(without(list, left), sticky)
 			if chosen = s.reach(s.outside, s.clusterIP(lab.TCP)); chosen == left {
 				t.Fatalf("%s still answers", left)
 			}
 			s.serve(list, sticky)
 			expectChosen("after its first endpoint came back")
+		}
+	})
+}
+
+func TestSourceRangesOfEveryLengthAdmitOnlyTheirSources(t *testing.T) {
+	onTestbed(t, func(s *testbed) {
+		source := s.outside.IP[s.family]
+		serveOnly := func(addr netip.Addr, length int) {
+			s.serve(s.on(s.remote, 1), func(service *state.Service) {
+				service.Restricted, service.SourceRanges = true, []netip.Prefix{netip.PrefixFrom(addr, length).Masked()}
+			})
+		}
+		for length := 1; length <= source.BitLen(); length++ {
+			serveOnly(source, length)
+			s.expect(s.outside, s.balancer(lab.TCP), "remote masqueraded")
+		}
+		// Each of these ranges is the neighbour of one that has the source.
+		for _, length := range []int{1, 13, source.BitLen() - 8, source.BitLen()} {
+			raw := source.AsSlice()
+			raw[(length-1)/8] ^= 0x80 >> ((length - 1) % 8)
+			neighbour, _ := netip.AddrFromSlice(raw)
+			serveOnly(neighbour, length)
+			s.expect(s.outside, s.balancer(lab.TCP), "dropped")
+		}
+	})
+}
+
+func TestAffinityLeavesNoNumberInAPacketsPriority(t *testing.T) {
+	onTestbed(t, func(s *testbed) {
+		s.serve(s.on(s.remote, 3), sticky)
+		inNode := func(script string) (out string) {
+			must(t, s.node.Net.Do(func() error {
+				out = nft(t, s.family, script)
+				return nil
+			}))
+			return out
+		}
+		inNode(`table $ip watch { chain last { type filter hook postrouting priority 200; tcp flags syn meta priority none counter; }; }`)
+		s.reach(s.node.Host, s.clusterIP(lab.TCP))
+		if listing := inNode("list table $ip watch"); !strings.Contains(listing, "packets 1 ") {
+			t.Errorf("the first packet left with a priority:\n%s", listing)
 		}
 	})
 }
@@ -342,6 +390,6 @@ func TestAffinitySpreadsNewClients(t *testing.T) {
 // forget empties the set of remembered clients.
 func forget(t *testing.T, b *Backend) {
 	b.writer.message(unix.NFT_MSG_DELSETELEM, 0, object{})
-	b.writer.String(unix.NFTA_SET_ELEM_LIST_SET, sets[affinity].name)
+	b.writer.String(unix.NFTA_SET_ELEM_LIST_SET, clients.name)
 	must(t, b.writer.flush())
 }

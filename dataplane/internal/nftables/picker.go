@@ -2,7 +2,7 @@ package nftables
 
 import (
 	"fmt"
-	"math/bits"
+	"slices"
 
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
@@ -10,13 +10,50 @@ import (
 // picker is a chain that picks one of a frontend's endpoints, with the maps that it uses.
 type picker struct {
 	chain string
-	// detours sends a frontend with affinity, or with many endpoints, to another chain.
-	detours    set
-	firstShard set
-	shards     uint8 // a power of two
+	// shards have the first smallDraw endpoints of every frontend. Their number is a power of two.
+	shards []*set
+	// many has all the endpoints of a frontend that has more. over has "frontend . N"
+	// for each N of tiers that their number exceeds.
+	many, over *set
+	// affinity.go explains these.
+	affinityKinds, affinityChains, affinitySlots *set
 }
 
-// smallDraw is the most endpoints that a picker's own chain chooses among.
+// The maps that grow with the cluster are sharded by the last bits of the frontend's
+// address or port. The kernel begins each 32 KB of a dump by walking past all that it
+// has already sent, so listing one map of 100,000 elements takes over a second.
+const (
+	addressShards  = 16
+	nodePortShards = 4
+)
+
+// newPicker begins the names of the picker's sets with prefix.
+func newPicker(chain, prefix string, frontend []field, shards int) *picker {
+	numbered := slices.Concat(frontend, []field{number})
+	over := &set{name: prefix + "more-than", key: numbered}
+	p := &picker{
+		chain: chain, over: over,
+		many:           &set{name: prefix + "many-endpoints", key: numbered, holds: anEndpoint, index: over},
+		affinityKinds:  &set{name: prefix + "affinity-kinds", key: frontend, holds: aPriority},
+		affinityChains: &set{name: prefix + "affinity-chains", key: []field{priority}, holds: aChain, lingers: true},
+		affinitySlots:  &set{name: prefix + "affinity-slots", key: numbered, holds: aPriority},
+	}
+	for i := range shards {
+		name := prefix + "endpoints"
+		if shards > 1 {
+			name = fmt.Sprint(name, "-", i)
+		}
+		p.shards = append(p.shards, &set{name: name, key: numbered, holds: anEndpoint})
+	}
+	return p
+}
+
+// sets has over before many, so that a write that is cut short leaves no slots that a restart could not find.
+func (p *picker) sets() []*set {
+	return slices.Concat(p.shards, []*set{p.over, p.many, p.affinitySlots, p.affinityChains, p.affinityKinds})
+}
+
+// smallDraw is the most endpoints that a shard has for one frontend.
 const smallDraw = 16
 
 // smallDraws lists, rule by rule, how many slots a picker draws from (see slots.go).
@@ -25,67 +62,87 @@ const smallDraw = 16
 //
 // The last draw is repeated because, on older kernels, a lookup that coincides
 // with a commit can miss both an old element and its replacement.
-var smallDraws = [...]uint32{16, 16, 16, 16, 16, 16, 16, 16, 8, 8, 8, 8, 4, 4, 4, 2, 1, 1}
+var smallDraws = []uint32{16, 16, 16, 16, 16, 16, 16, 16, 8, 8, 8, 8, 4, 4, 4, 2, 1, 1}
 
-// largeDraws is how often a large chain draws. Each draw hits more than half the time.
-const largeDraws = 10
+// tiers sort the frontends that have many endpoints. One chain serves those
+// that have more than a tier, and at most 16 times as many.
+var tiers = [...]uint32{smallDraw, 1 << 8, 1 << 12, 1 << 16}
+
+// tierDraws is smallDraws for a tier.
+func tierDraws(tier uint32) (draws []uint32) {
+	for i, times := range [...]int{9, 6, 5, 5, 1} {
+		draws = append(draws, slices.Repeat([]uint32{16 * tier >> i}, times)...)
+	}
+	return draws
+}
 
 // chains returns the picker's chains. A packet that finds no endpoint leaves them as it came.
-// A detour is a jump, not a goto, so a packet that meets one just as a commit adds
-// or removes it comes back and is served.
-func (p picker) chains(masqueradeMark uint32) []chain {
-	serve := func(r *rules, shard uint8) {
-		for _, slots := range smallDraws {
-			r.rule().draw(p.firstShard+set(shard), slots)
+// It reaches the rules for affinity and for many endpoints by a jump, so if it meets a
+// commit that adds or removes their elements, it comes back and a shard serves it.
+func (p *picker) chains(masqueradeMark uint32) []chain {
+	drawEach := func(r *rules, from *set, draws []uint32) {
+		for _, slots := range draws {
+			r.rule().draw(from, slots)
 		}
+	}
+	serve := func(r *rules, shard *set) {
+		drawEach(r, shard, smallDraws)
 		r.rule().unmark(masqueradeMark)
 	}
 	all := []chain{{name: p.chain, render: func(r *rules) {
-		r.rule().follow(p.detours)
-		for shard := uint8(1); shard < p.shards; shard++ {
-			r.rule().endsIn(p.shardedBy(), p.shards-1, shard).goTo(p.shardChain(shard))
+		r.rule().setPriority(p.affinityKinds, 0, 0).follow(p.affinityChains)
+		r.rule().inWith(p.over, smallDraw).jump(p.chain + "-many")
+		if len(p.shards) == 1 {
+			serve(r, p.shards[0])
+			return
 		}
-		if p.shards > 1 {
-			r.rule().goTo(p.shardChain(0))
-		} else {
-			serve(r, 0)
+		for shard := 1; shard < len(p.shards); shard++ {
+			r.rule().endsIn(p.shardedBy(), byte(len(p.shards)-1), byte(shard)).goTo(fmt.Sprint(p.chain, "-", shard))
 		}
+		r.rule().goTo(p.chain + "-0")
+	}}, {name: p.chain + "-many", drawsFrom: p.many, render: func(r *rules) {
+		for _, tier := range slices.Backward(tiers[1:]) {
+			r.rule().inWith(p.over, tier).goTo(p.tierChain(tier))
+		}
+		r.rule().goTo(p.tierChain(tiers[0]))
 	}}}
-	for shard := uint8(0); shard < p.shards && p.shards > 1; shard++ {
-		all = append(all, chain{name: p.shardChain(shard), render: func(r *rules) { serve(r, shard) }})
+	for _, tier := range tiers {
+		all = append(all, chain{name: p.tierChain(tier), drawsFrom: p.many, render: func(r *rules) { drawEach(r, p.many, tierDraws(tier)) }})
+	}
+	for i, shard := range p.shards {
+		if len(p.shards) > 1 {
+			all = append(all, chain{name: fmt.Sprint(p.chain, "-", i), drawsFrom: shard, render: func(r *rules) { serve(r, shard) }})
+		}
 	}
 	return all
 }
 
-func (p picker) shardChain(shard uint8) string { return fmt.Sprint(p.chain, "-", shard) }
+func (p *picker) tierChain(tier uint32) string { return fmt.Sprint(p.chain, "-more-than-", tier) }
 
-func (p picker) shardedBy() field {
-	if sets[p.firstShard].key[0] == destAddr {
+func (p *picker) shardedBy() field {
+	if p.over.key[0] == destAddr {
 		return destAddr
 	}
 	return destPort
 }
 
-func (p picker) shardOf(frontend state.Socket) uint8 {
+func (p *picker) shardOf(frontend state.Socket) *set {
 	if p.shardedBy() == destAddr {
-		return frontend.Addr.As16()[15] % p.shards
+		return p.shards[int(frontend.Addr.As16()[15])%len(p.shards)]
 	}
-	return uint8(frontend.Port) % p.shards
+	return p.shards[int(frontend.Port)%len(p.shards)]
 }
 
-// slotsOf returns the element that stands for a frontend's endpoints.
-func (p picker) slotsOf(frontend state.Socket) element {
-	return element{frontend, p.firstShard + set(p.shardOf(frontend))}
-}
-
-// largeChain is the detour for more than smallDraw endpoints. The frontends of a
-// shard share it if their counts round up to the same power of two.
-func (p picker) largeChain(frontend state.Socket, count int) chain {
-	slots, from := uint32(1)<<bits.Len(uint(count-1)), p.slotsOf(frontend).set
-	return chain{name: fmt.Sprint(p.shardChain(p.shardOf(frontend)), "-upto-", slots), render: func(r *rules) {
-		for range largeDraws {
-			r.rule().draw(from, slots)
+// addEndpoints adds a route's slots.
+func (objs *objects) addEndpoints(r route) {
+	p, endpoints := r.picker, r.endpoints()
+	objs.lists = append(objs.lists, endpointList{element{p.shardOf(r.socket), r.frontend}, endpoints.First(smallDraw)})
+	if endpoints.Len() > smallDraw {
+		objs.lists = append(objs.lists, endpointList{element{p.many, r.frontend}, endpoints})
+	}
+	for _, tier := range tiers {
+		if endpoints.Len() > int(tier) {
+			objs.add(p.over, r.frontend+numberKey(tier), "")
 		}
-		r.rule().draw(from, slots/2)
-	}}
+	}
 }

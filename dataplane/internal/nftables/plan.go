@@ -1,58 +1,73 @@
 package nftables
 
-import "github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
+import (
+	"slices"
+
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
+)
 
 // plan is the writes that would make the kernel match the model.
 type plan struct {
 	repairs
-	chains   []chainEdit
-	elements [setCount]elementEdits
+	chains []chainEdit
+	// inner and frontends follow the order of innerSets and frontendSets.
+	inner, frontends []setEdits
 }
 
-// elementEdits is the writes to one set.
-type elementEdits struct {
+// setEdits is the writes to one set.
+type setEdits struct {
+	set     *set
 	members []memberEdit
 	lists   []listMove
 }
 
 type (
 	chainEdit  = backend.Edit[string, chainDigest]
-	memberEdit = backend.Edit[element, string]
+	memberEdit = backend.Edit[key, value]
 )
 
 type listMove struct {
-	element
+	frontend key
 	move
 }
 
 func (m *model) plan() *plan {
-	pl := &plan{repairs: m.repairs, chains: m.digests.Pending()}
-	for _, edit := range m.members.Pending() {
-		edits := &pl.elements[edit.Key.set]
-		edits.members = append(edits.members, edit)
-	}
-	for e, l := range m.dirty {
-		edits := &pl.elements[e.set]
-		edits.lists = append(edits.lists, listMove{e, l.held.moveTo(l.want)})
-	}
-	return pl
+	return &plan{repairs: m.repairs, chains: m.digests.Pending(), inner: m.pending(innerSets), frontends: m.pending(frontendSets)}
 }
+
+func (m *model) pending(in []*set) (all []setEdits) {
+	for _, s := range in {
+		c := m.contents[s]
+		edits := setEdits{s, c.members.Pending(), make([]listMove, 0, len(c.dirty))}
+		for frontend, l := range c.dirty {
+			edits.lists = append(edits.lists, listMove{frontend, l.held.moveTo(l.want)})
+		}
+		if len(edits.members)+len(edits.lists) > 0 {
+			all = append(all, edits)
+		}
+	}
+	return all
+}
+
+func (pl *plan) elements() []setEdits { return slices.Concat(pl.inner, pl.frontends) }
 
 // markWritten records that a plan was carried out.
 func (m *model) markWritten(pl *plan) {
 	for _, edit := range pl.chains {
 		m.digests.Settle(edit.Key)
 	}
-	for _, edits := range pl.elements {
+	for _, edits := range pl.elements() {
+		c := m.contents[edits.set]
 		for _, edit := range edits.members {
-			m.members.Settle(edit.Key)
+			c.members.Settle(edit.Key)
 		}
 		for _, l := range edits.lists {
-			m.lists[l.element].held = l.next
-			if len(l.next.endpoints) == 0 {
-				delete(m.lists, l.element)
+			c.lists[l.frontend].held = l.next
+			if l.next.endpoints.Empty() {
+				delete(c.lists, l.frontend)
 			}
 		}
+		c.dirty = nil
 	}
-	m.dirty, m.repairs = nil, repairs{}
+	m.repairs = repairs{}
 }

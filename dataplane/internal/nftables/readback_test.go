@@ -2,7 +2,8 @@ package nftables
 
 import (
 	"bytes"
-	"net/netip"
+	"encoding/binary"
+	"reflect"
 	"slices"
 	"testing"
 	"time"
@@ -23,101 +24,95 @@ func encodeElement(family state.Family, write func(*writer)) nfnetlink.Attrs {
 	return item
 }
 
-func decodeElement(family state.Family, in set, item nfnetlink.Attrs) listing {
-	l := lister{model: &model{layout: layout{family: family}}}
-	l.members, l.lists = map[element]string{}, map[element]placement{}
-	collectors := map[element]*slotCollector{}
-	l.readElement(in, item, collectors)
-	for e, collector := range collectors {
-		l.lists[e], _ = collector.placement()
+func decodeElement(in *set, items ...nfnetlink.Attrs) listing {
+	found := listing{members: map[key]value{}, lists: map[key][]filledSlot{}}
+	for _, item := range items {
+		found.add(in, item)
 	}
-	return l.listing
+	return found
 }
 
-// eachExample visits the elements of generated Services, with a test for what each must read as.
-func eachExample(visit func(family state.Family, in set, item nfnetlink.Attrs, matches func(listing) bool)) {
+// eachExample visits the elements of generated Services, with what each must read as.
+func eachExample(visit func(in *set, item nfnetlink.Attrs, want listing)) {
 	for _, family := range state.Families {
-		g := backendtest.NewGenerator(1, family)
-		for _, service := range g.Services() {
-			objs := layout{family: family, node: g.Node()}.serviceObjects(service)
-			for _, m := range objs.members {
-				visit(family, m.set, encodeElement(family, func(w *writer) { w.addMember(m.element, m.text) }), func(found listing) bool {
-					text, exists := found.members[m.element]
-					return exists && text == m.text
-				})
+		g, m := backendtest.NewGenerator(1, family), newModel(backendtest.Settings(family))
+		m.stage(g.Node(), backendtest.Created(g.Services()...))
+		for name := range m.services {
+			objs := m.version(name).objects()
+			for _, e := range objs.members {
+				want := decodeElement(e.set)
+				want.members[e.key] = e.value
+				visit(e.set, encodeElement(family, func(w *writer) { w.putElement(e.element, "", e.value, false) }), want)
 			}
 			for _, l := range objs.lists {
-				visit(family, l.set, encodeElement(family, func(w *writer) { w.addEndpoint(l.element, 3, l.endpoints[0]) }), func(found listing) bool {
-					held := found.lists[l.element]
-					return slices.Equal(held.endpoints, l.endpoints[:1]) && held.slots[0] == 3
-				})
+				want, f := decodeElement(l.set), filledSlot{3, l.endpoints.At(0)}
+				want.lists[l.key] = []filledSlot{f}
+				visit(l.set, encodeElement(family, func(w *writer) { w.putElement(l.element, numberKey(f.slot), endpointValue(f.endpoint), false) }), want)
 			}
 		}
 	}
 }
 
 func TestElementsAreDecodedAsTheyWereEncoded(t *testing.T) {
-	eachExample(func(family state.Family, in set, item nfnetlink.Attrs, matches func(listing) bool) {
-		if found := decodeElement(family, in, item); !matches(found) {
+	eachExample(func(in *set, item nfnetlink.Attrs, want listing) {
+		if found := decodeElement(in, item); !reflect.DeepEqual(found, want) {
 			t.Errorf("%x in %s was read as %+v", []byte(item), in, found)
 		}
 	})
 }
 
-// Any element is either foreign, or is read such that deleting it names the kernel's own key.
+func TestAMemberThatComesTwiceIsNoticed(t *testing.T) {
+	item := encodeElement(state.IPv4, func(w *writer) { w.putElement(element{clusterIPs, "\x0a\x60\x00\x01"}, "", "", false) })
+	if decodeElement(clusterIPs, item).repeats || !decodeElement(clusterIPs, item, item).repeats {
+		t.Error("a true dump and one that was cut by a resize cannot be told apart")
+	}
+}
+
+// Any element can be described, and is read such that deleting it names the kernel's own key.
 func FuzzElement(f *testing.F) {
-	seeded := map[[2]int]bool{}
-	eachExample(func(family state.Family, in set, item nfnetlink.Attrs, _ func(listing) bool) {
-		if kind := [2]int{int(family), int(in)}; !seeded[kind] {
-			seeded[kind] = true
-			f.Add(uint8(family), uint8(in), []byte(item))
+	seeded := map[*set]bool{}
+	eachExample(func(in *set, item nfnetlink.Attrs, _ listing) {
+		if !seeded[in] {
+			seeded[in] = true
+			f.Add(uint8(slices.Index(sets, in)), []byte(item))
 		}
 	})
-	f.Fuzz(func(t *testing.T, familyNumber, setNumber uint8, item []byte) {
-		family, in := state.Families[familyNumber%2], set(setNumber)%setCount
-		found := decodeElement(family, in, slices.Clip(item))
-		if count := len(found.foreign) + len(found.members) + len(found.lists); count != 1 {
-			t.Fatalf("one element was read as %d: %+v", count, found)
-		}
-		deletion := encodeElement(family, func(w *writer) {
-			for _, e := range found.foreign {
-				w.deleteForeign(e)
+	f.Fuzz(func(t *testing.T, setNumber uint8, item []byte) {
+		in := sets[int(setNumber)%len(sets)]
+		found := decodeElement(in, slices.Clip(item))
+		var description string
+		deletion := encodeElement(state.IPv4, func(w *writer) {
+			remove := func(e element, slot key) {
+				description += object{element: e}.describe(state.IPv4)
+				w.deleteElement(e, slot)
 			}
-			for e := range found.members {
-				w.deleteElement(e, 0)
+			for k := range found.members {
+				remove(element{in, k}, "")
 			}
-			for e, held := range found.lists {
-				w.deleteElement(e, held.slots[0])
+			for k, slots := range found.lists {
+				remove(element{in, k}, numberKey(slots[0].slot))
 			}
 		})
 		key := func(item nfnetlink.Attrs) []byte { return item.Get(unix.NFTA_SET_ELEM_KEY).Get(unix.NFTA_DATA_VALUE) }
-		if in != affinity && len(item) < elementRoom && !bytes.Equal(key(deletion), key(item)) {
-			t.Errorf("the key %x would be deleted as %x", key(item), key(deletion))
+		if len(item) < elementRoom && !bytes.Equal(key(deletion), key(item)) {
+			t.Errorf("%s has the key %x, and would be deleted as %x", description, key(item), key(deletion))
 		}
 	})
 }
 
-func affinityRule(endpoint netip.AddrPort, id uint32) nfnetlink.Attrs {
-	r := rules{family: state.FamilyOf(endpoint.Addr())}
-	r.rule().chance(1, 3).carries(state.TCP).setAffinity(id, time.Hour).sendTo(endpoint)
-	return r.Attrs()
-}
-
-// Any rule can be read, and one that passes for ours has our endpoint and affinity ID.
+// Any rules can be read, and those that pass for ours have our timeout.
 func FuzzRule(f *testing.F) {
-	const id = 77
-	for _, family := range state.Families {
-		f.Add(uint8(family), []byte(affinityRule(backendtest.SpareEndpoint(family, 0), id)))
-		f.Add(uint8(family), []byte(affinityRule(backendtest.SpareEndpoint(family, 0), id+1)))
-		f.Add(uint8(family), []byte(affinityRule(backendtest.SpareEndpoint(family, 1), id)))
+	render := func(timeout time.Duration) nfnetlink.Attrs {
+		return (&rules{}).of(kindOf(addressClass.usual, 1, timeout).chains()[2])
 	}
-	f.Fuzz(func(t *testing.T, familyNumber uint8, listed []byte) {
-		endpoint := backendtest.SpareEndpoint(state.Families[familyNumber%2], 0)
+	f.Add([]byte(render(time.Hour)))
+	f.Add([]byte(render(time.Minute)))
+	f.Fuzz(func(t *testing.T, listed []byte) {
 		theirs := nfnetlink.Attrs(slices.Clip(listed))
 		first, _ := theirs.Cut()
-		gotEndpoint, gotID := parseAffinityRule(first)
-		if sameRules(affinityRule(endpoint, id), theirs) && (gotEndpoint != endpoint || gotID != id) {
-			t.Errorf("a rule for %s with the ID %d passes for ours", gotEndpoint, gotID)
+		parseAffinityRule(first)
+		if sameRules(render(time.Hour), theirs) && !bytes.Contains(theirs, binary.BigEndian.AppendUint64(nil, 3_600_000)) {
+			t.Error("rules with another timeout pass for ours")
 		}
 	})
 }

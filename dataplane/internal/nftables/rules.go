@@ -1,7 +1,6 @@
 package nftables
 
 import (
-	"encoding/binary"
 	"net"
 	"net/netip"
 	"time"
@@ -17,9 +16,8 @@ import (
 // comment shows how nft prints that.
 type rules struct {
 	nfnetlink.Builder
-	family      state.Family
-	affinityIDs affinityIDs
-	count       int
+	family state.Family
+	count  int
 	// These are the open rule, its open expression, and that expression's arguments.
 	list, item, arguments nfnetlink.Nest
 }
@@ -30,7 +28,6 @@ type comparison uint32
 const (
 	is    comparison = unix.NFT_CMP_EQ
 	isNot comparison = unix.NFT_CMP_NEQ
-	below comparison = unix.NFT_CMP_LT
 )
 
 const (
@@ -40,6 +37,14 @@ const (
 	stateNew      = 1 << 3
 )
 
+// of renders a chain. The result is valid until the next call.
+func (r *rules) of(c chain) nfnetlink.Attrs {
+	r.Reset()
+	r.count = 0
+	c.render(r)
+	return r.Attrs()
+}
+
 // rule starts the next rule.
 func (r *rules) rule() *rules {
 	r.count++
@@ -48,65 +53,62 @@ func (r *rules) rule() *rules {
 }
 
 // in: ip daddr . meta l4proto . th dport @set
-func (r *rules) in(s set) *rules { return r.key(s, 0, 0).lookup(s, 0).end() }
+func (r *rules) in(s *set) *rules { return r.key(s, 0, 0).lookup(s, 0).end() }
 
 // comesFrom: ip saddr @set
-func (r *rules) comesFrom(s set) *rules { return r.load(sourceAddr, register(0)).lookup(s, 0).end() }
+func (r *rules) comesFrom(s *set) *rules { return r.load(sourceAddr, register(0)).lookup(s, 0).end() }
 
 // notIn: ip daddr . meta l4proto . th dport != @set
-func (r *rules) notIn(s set) *rules { return r.key(s, 0, 0).lookup(s, unix.NFT_LOOKUP_F_INV).end() }
+func (r *rules) notIn(s *set) *rules { return r.key(s, 0, 0).lookup(s, unix.NFT_LOOKUP_F_INV).end() }
 
-// follow: ip daddr . meta l4proto . th dport vmap @set
-func (r *rules) follow(s set) {
+// follow: meta priority vmap @set
+func (r *rules) follow(s *set) {
 	r.key(s, 0, 0).lookup(s, 0).arg(unix.NFTA_LOOKUP_DREG, unix.NFT_REG_VERDICT).end()
 }
 
 // draw: dnat to ip daddr . meta l4proto . th dport . numgen random mod slots map @set
-func (r *rules) draw(s set, slots uint32) {
+func (r *rules) draw(s *set, slots uint32) {
 	r.key(s, slots, 0).lookup(s, 0).arg(unix.NFTA_LOOKUP_DREG, unix.NFT_REG_1).end()
 	r.dnat(register(destAddr.size(r.family)))
 }
 
-// sendTo: dnat to endpoint
-func (r *rules) sendTo(endpoint netip.AddrPort) {
-	r.expression("immediate").arg(unix.NFTA_IMMEDIATE_DREG, unix.NFT_REG_1).data(unix.NFTA_IMMEDIATE_DATA, endpoint.Addr().AsSlice()).end()
-	r.expression("immediate").arg(unix.NFTA_IMMEDIATE_DREG, unix.NFT_REG_2).
-		data(unix.NFTA_IMMEDIATE_DATA, binary.BigEndian.AppendUint16(nil, endpoint.Port())).end()
-	r.dnat(unix.NFT_REG_2)
-}
-
-// hasAffinity: ip saddr . numgen random mod 1 offset id @affinity
+// inWith: ip daddr . meta l4proto . th dport . numgen random mod 1 offset n @set
 //
 // "mod 1" always gives the offset. No other constant in a key loads in every version of nft.
-func (r *rules) hasAffinity(id uint32) *rules {
-	return r.key(affinity, 1, id).lookup(affinity, 0).end()
+func (r *rules) inWith(s *set, n uint32) *rules { return r.key(s, 1, n).lookup(s, 0).end() }
+
+// setPriority: meta priority set ip daddr . meta l4proto . th dport . numgen random mod slots offset first map @set
+func (r *rules) setPriority(s *set, slots, first uint32) *rules {
+	r.key(s, slots, first).lookup(s, 0).arg(unix.NFTA_LOOKUP_DREG, unix.NFT_REG_1).end()
+	return r.meta(unix.NFT_META_PRIORITY, unix.NFTA_META_SREG, unix.NFT_REG_1)
 }
 
-// setAffinity: update @affinity { ip saddr . numgen random mod 1 offset id timeout lifetime }
-func (r *rules) setAffinity(id uint32, lifetime time.Duration) *rules {
-	r.key(affinity, 1, id).expression("dynset").arg(unix.NFTA_DYNSET_SREG_KEY, unix.NFT_REG_1).arg(unix.NFTA_DYNSET_OP, unix.NFT_DYNSET_OP_UPDATE)
-	r.String(unix.NFTA_DYNSET_SET_NAME, sets[affinity].name)
+// clearPriority: meta priority set none
+func (r *rules) clearPriority() {
+	r.expression("immediate").arg(unix.NFTA_IMMEDIATE_DREG, unix.NFT_REG_1).data(unix.NFTA_IMMEDIATE_DATA, hostOrder(0)).end()
+	r.meta(unix.NFT_META_PRIORITY, unix.NFTA_META_SREG, unix.NFT_REG_1)
+}
+
+// remember: update @clients { ip saddr . meta priority timeout lifetime }
+func (r *rules) remember(lifetime time.Duration) *rules {
+	r.key(clients, 0, 0).expression("dynset").arg(unix.NFTA_DYNSET_SREG_KEY, unix.NFT_REG_1).arg(unix.NFTA_DYNSET_OP, unix.NFT_DYNSET_OP_UPDATE)
+	r.String(unix.NFTA_DYNSET_SET_NAME, clients.name)
 	r.Uint64(unix.NFTA_DYNSET_TIMEOUT, uint64(lifetime.Milliseconds()))
 	return r.end()
 }
 
-// chance: numgen random mod total < share, or nothing if that is certain.
-func (r *rules) chance(share, total int) *rules {
-	if share == total {
-		return r
+// admits: ip daddr . meta l4proto . th dport . ip saddr & mask . ip saddr | ~mask @admitted
+func (r *rules) admits(mask net.IPMask) *rules {
+	r.key(admitted, 0, 0)
+	if length, longest := mask.Size(); length < longest {
+		hostBits := make([]byte, len(mask))
+		for i, b := range mask {
+			hostBits[i] = ^b
+		}
+		first := sizeOf(addressKey, r.family)
+		r.bitwiseIn(register(first), mask, make([]byte, len(mask))).bitwiseIn(register(first+uint32(len(mask))), mask, hostBits)
 	}
-	r.numgen(unix.NFT_REG_1, uint32(total), 0)
-	if share == 1 {
-		return r.compare(is, hostOrder(0))
-	}
-	r.expression("byteorder").arg(unix.NFTA_BYTEORDER_SREG, unix.NFT_REG_1).arg(unix.NFTA_BYTEORDER_DREG, unix.NFT_REG_1).
-		arg(unix.NFTA_BYTEORDER_OP, unix.NFT_BYTEORDER_HTON).arg(unix.NFTA_BYTEORDER_LEN, 4).arg(unix.NFTA_BYTEORDER_SIZE, 4).end()
-	return r.compare(below, binary.BigEndian.AppendUint32(nil, uint32(share)))
-}
-
-// carries: meta l4proto tcp
-func (r *rules) carries(p state.Protocol) *rules {
-	return r.load(protocol, unix.NFT_REG_1).compare(is, []byte{byte(p)})
+	return r.lookup(admitted, 0).end()
 }
 
 // address: ip saddr prefix

@@ -43,11 +43,10 @@ func TestLargeLoadsInAUserNamespace(t *testing.T) {
 		b, _ := subject.Start(t, node, services)
 		backendtest.ExpectInSync(t, b, "after the load")
 
-		// Each range takes well over 100 bytes, so these cannot fit.
-		walled := withRanges(huge, 2*sendBufferLimit(t)/100)
+		walled := withRanges(huge, maxAdmissions+1)
 		b.Stage(node, []backend.Change{{Old: huge, New: walled}})
 		refusal, _ := errors.AsType[backend.Refusal](b.Commit(t.Context()))
-		if len(refusal) != 1 || !errors.Is(refusal[huge.Name], unix.EMSGSIZE) {
+		if len(refusal) != 1 || !strings.Contains(fmt.Sprint(refusal[huge.Name]), "200001 source ranges") {
 			t.Fatalf("want only %s refused for its size, got %#v", huge.Name, refusal)
 		}
 		b.Stage(node, []backend.Change{{Old: walled, New: withRanges(huge, 1000)}})
@@ -56,19 +55,8 @@ func TestLargeLoadsInAUserNamespace(t *testing.T) {
 	})
 }
 
-// sendBufferLimit asks a socket, because the sysctl is hidden in a network namespace on older kernels.
-func sendBufferLimit(t *testing.T) int {
-	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW, unix.NETLINK_NETFILTER)
-	must(t, err)
-	defer unix.Close(fd)
-	must(t, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, 1<<30))
-	doubled, err := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF)
-	must(t, err)
-	return doubled / 2
-}
-
 func withRanges(service *state.Service, count int) *state.Service {
-	changed := backendtest.WithEndpoints(service, service.Ports[0].Cluster...)
+	changed := backendtest.WithEndpoints(service, service.Ports[0].Cluster.Slice()...)
 	changed.LoadBalancerIPs, changed.Restricted = []netip.Addr{service.ClusterIP.Next()}, true
 	addr := service.ClusterIP
 	for range count {
@@ -86,7 +74,7 @@ func writesDuring(t *testing.T, f func()) (w writes) {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_NONBLOCK, unix.NETLINK_NETFILTER)
 	must(t, err)
 	defer unix.Close(fd)
-	must(t, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, 1<<20))
+	must(t, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 1<<22))
 	must(t, unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: 1 << (unix.NFNLGRP_NFTABLES - 1)}))
 	f()
 	for buffer := make([]byte, 1<<16); ; {
@@ -135,12 +123,13 @@ func TestAChangeWritesOnlyWhatChanged(t *testing.T) {
 		}
 		expect("no change", change(0, 5000), 0)
 		expect("adding an endpoint", change(0, 5001), 1)
-		expect("replacing the first", change(1, 5001), 2)
-		expect("removing one, so that the last slot's moves", change(2, 5000), 3)
+		// The first 16 are also in a shard, where each of these changes replaces one.
+		expect("replacing the first", change(1, 5001), 2+2)
+		expect("removing one, so that the last slot's moves", change(2, 5000), 3+2)
 		expect("a restart", restart(), 0)
-		expect("replacing one after a restart", change(3, 5000), 2)
+		expect("replacing one after a restart", change(3, 5000), 2+2)
 		service = withSpares(service, 4, 5000)
-		expect("a restart that missed a replacement", restart(), 2)
+		expect("a restart that missed a replacement", restart(), 2+2)
 
 		old := service
 		service = withSpares(old, 4, 5000)
@@ -148,11 +137,31 @@ func TestAChangeWritesOnlyWhatChanged(t *testing.T) {
 		b.Stage(node, []backend.Change{{Old: old, New: service}})
 		must(t, b.Commit(t.Context()))
 		expect("a restart with affinity", restart(), 0)
-		// Two parts and the first chain, each deleted and added, out of over 10,000 rules.
-		if got := change(5, 5000); got.elements != 2 || got.rules == 0 || got.rules > 1500 || got.others > 0 {
-			t.Errorf("replacing an endpoint under affinity wrote %+v", got)
-		}
+		expect("replacing an endpoint under affinity, with its ID and its slot", change(5, 5000), 2+2+2+2)
 		backendtest.ExpectInSync(t, b, "at the end")
+	})
+}
+
+// A rule or a verdict would make the kernel check the whole table.
+func TestAServiceOfAKindThatTheNodeHasWritesOnlyElements(t *testing.T) {
+	inEachFamily(t, func(t *testing.T, family state.Family) {
+		demanding := func(n, endpoints int) *state.Service {
+			service := withRanges(withSpares(fixture(family, 10*n), 0, endpoints), 5)
+			service.Affinity = time.Hour
+			return service
+		}
+		node := backendtest.Node(family)
+		b, _ := subject.Start(t, node, []*state.Service{demanding(1, 10), demanding(2, 17)})
+		var old *state.Service
+		for _, next := range []*state.Service{demanding(3, 10), demanding(3, 17), withSpares(fixture(family, 30), 0, 300), nil} {
+			got := writesDuring(t, func() {
+				b.Stage(node, []backend.Change{{Old: old, New: next}})
+				must(t, b.Commit(t.Context()))
+			})
+			if old = next; got.elements == 0 || got.rules+got.others > 0 {
+				t.Errorf("%v wrote %+v", next, got)
+			}
+		}
 	})
 }
 

@@ -2,10 +2,13 @@ package nftables
 
 import (
 	"cmp"
+	"math"
 	"net/netip"
 	"slices"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
+	"github.com/switchyard-proxy/switchyard/internal/sorted"
+	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
 // How slots work. All frontends share a few maps from "frontend . number" to an
@@ -16,11 +19,76 @@ import (
 // gap. The usual design, a chain for each N, must write a verdict whenever N
 // changes, and for each new verdict the kernel validates the whole table again.
 
-// placement says which slot holds each of one frontend's endpoints.
+// placement says which slot holds each of one frontend's endpoints. It is never changed.
 type placement struct {
-	// endpoints is sorted. It is usually the Service's own list, and is never changed.
-	endpoints []netip.AddrPort
+	endpoints state.Endpoints
 	slots     []uint32
+	// strays are the slots in which something else was found.
+	strays []uint32
+}
+
+// filledSlot is an element of a map of endpoints.
+type filledSlot struct {
+	slot     uint32
+	endpoint netip.AddrPort
+}
+
+func bySlot(a, b filledSlot) int { return cmp.Compare(a.slot, b.slot) }
+
+const noSlot = math.MaxUint32
+
+// placementOf takes the slots that were found. Those that could not stay are strays.
+func placementOf(found []filledSlot, want state.Endpoints) placement {
+	p := placement{endpoints: want, slots: slices.Repeat([]uint32{noSlot}, want.Len())}
+	var present []netip.AddrPort
+	for _, f := range found {
+		if i, wanted := want.Index(f.endpoint); wanted && p.slots[i] == noSlot && f.slot < uint32(want.Len()) {
+			p.slots[i], present = f.slot, append(present, f.endpoint)
+		} else {
+			p.strays = append(p.strays, f.slot)
+		}
+	}
+	if len(present) < want.Len() {
+		p.endpoints, p.slots = sorted.Of(present...), slices.DeleteFunc(p.slots, func(slot uint32) bool { return slot == noSlot })
+	}
+	return p
+}
+
+// fits reports whether exactly these endpoints fill slots 0 to N-1.
+func (held placement) fits(want state.Endpoints) bool {
+	return len(held.strays) == 0 && held.endpoints.Equal(want) && (want.Empty() || slices.Max(held.slots) < uint32(want.Len()))
+}
+
+// disagreements returns the slots in which what was found is not what is held. found is sorted by slot.
+func (held placement) disagreements(found []filledSlot) (slots []uint32) {
+	for _, f := range found {
+		if i, known := held.endpoints.Index(f.endpoint); (!known || held.slots[i] != f.slot) && !slices.Contains(held.strays, f.slot) {
+			slots = append(slots, f.slot)
+		}
+	}
+	if len(slots) == 0 && len(found) == len(held.slots)+len(held.strays) {
+		return nil
+	}
+	for _, slot := range slices.Concat(held.slots, held.strays) {
+		if _, filled := slices.BinarySearchFunc(found, filledSlot{slot: slot}, bySlot); !filled {
+			slots = append(slots, slot)
+		}
+	}
+	return slots
+}
+
+// only returns the placement of a few slots, which are sorted.
+func (held placement) only(slots []uint32) (part placement) {
+	among := func(slot uint32) bool { _, found := slices.BinarySearch(slots, slot); return found }
+	var endpoints []netip.AddrPort
+	for i, slot := range held.slots {
+		if among(slot) {
+			endpoints, part.slots = append(endpoints, held.endpoints.At(i)), append(part.slots, slot)
+		}
+	}
+	part.endpoints = sorted.Of(endpoints...)
+	part.strays = slices.DeleteFunc(slices.Clone(held.strays), func(slot uint32) bool { return !among(slot) })
+	return part
 }
 
 // move is the fewest writes that put the wanted endpoints in slots 0 to N-1.
@@ -38,110 +106,80 @@ type fill struct {
 	occupied bool
 }
 
-// moveTo leaves a wanted endpoint in its slot if that is below N, and gives the
-// others the remaining slots. After drift, held may have gaps and duplicates.
-func (held placement) moveTo(want []netip.AddrPort) move {
+// moveTo leaves a wanted endpoint in its slot if that is below N, and gives the others the remaining slots.
+func (held placement) moveTo(want state.Endpoints) move {
+	if held.fits(want) {
+		return move{next: placement{endpoints: want, slots: held.slots}}
+	}
 	const (
 		empty = iota
 		occupied
 		kept
 	)
-	m := move{next: placement{want, make([]uint32, len(want))}}
-	slots := make([]uint8, len(want))
-	for _, slot := range held.slots {
-		if slot < uint32(len(want)) {
-			slots[slot] = occupied
-		} else {
-			m.vacated = append(m.vacated, slot)
+	count := uint32(want.Len())
+	m, use := move{next: placement{endpoints: want, slots: held.slotsFor(want)}}, make([]uint8, count)
+	for _, slots := range [...][]uint32{held.slots, held.strays} {
+		for _, slot := range slots {
+			if slot < count {
+				use[slot] = occupied
+			} else {
+				m.vacated = append(m.vacated, slot)
+			}
 		}
 	}
 	slices.SortFunc(m.vacated, func(a, b uint32) int { return cmp.Compare(b, a) })
 
-	m.fills = make([]fill, 0, max(1, len(want)-len(held.slots)))
-	j := 0
-	for i, endpoint := range want {
-		for j < len(held.endpoints) && held.endpoints[j] != endpoint && held.endpoints[j].Compare(endpoint) < 0 {
-			j++
-		}
-		if j < len(held.endpoints) && held.endpoints[j] == endpoint && held.slots[j] < uint32(len(want)) {
-			m.next.slots[i] = held.slots[j]
-			slots[held.slots[j]] = kept
-			j++
+	m.fills = make([]fill, 0, max(1, want.Len()-len(held.slots)))
+	for i, slot := range m.next.slots {
+		if slot < count {
+			use[slot] = kept
 		} else {
 			m.fills = append(m.fills, fill{endpoint: uint32(i)})
 		}
 	}
 	var slot uint32
 	for i := range m.fills {
-		for slots[slot] == kept {
+		for use[slot] == kept {
 			slot++
 		}
-		m.fills[i].slot, m.fills[i].occupied = slot, slots[slot] == occupied
+		m.fills[i].slot, m.fills[i].occupied = slot, use[slot] == occupied
 		m.next.slots[m.fills[i].endpoint] = slot
 		slot++
 	}
 	return m
 }
 
-// fits reports whether exactly these endpoints fill slots 0 to N-1.
-func (held placement) fits(want []netip.AddrPort) bool {
-	return slices.Equal(held.endpoints, want) && (len(want) == 0 || slices.Max(held.slots) < uint32(len(want)))
+// slotsFor returns the slot that each wanted endpoint has now, or noSlot.
+func (held placement) slotsFor(want state.Endpoints) []uint32 {
+	if held.endpoints.Empty() {
+		return slices.Repeat([]uint32{noSlot}, want.Len())
+	}
+	removed, added := held.endpoints.Diff(want)
+	staying, from := make([]uint32, 0, len(held.slots)-len(removed)), 0
+	for _, endpoint := range removed {
+		i, _ := held.endpoints.Index(endpoint)
+		staying, from = append(staying, held.slots[from:i]...), i+1
+	}
+	staying = append(staying, held.slots[from:]...)
+	if len(added) == 0 {
+		return staying
+	}
+	slots := make([]uint32, 0, want.Len())
+	for _, endpoint := range added {
+		i, _ := want.Index(endpoint)
+		before := i - len(slots)
+		slots, staying = append(append(slots, staying[:before]...), noSlot), staying[before:]
+	}
+	return append(slots, staying...)
 }
 
 // drift returns the kind of difference that the move repairs.
 func (m move) drift() backend.Drift {
 	switch {
-	case len(m.next.endpoints) == 0:
+	case m.next.endpoints.Empty():
 		return backend.Orphan
 	case len(m.vacated) > 0 || slices.ContainsFunc(m.fills, func(f fill) bool { return f.occupied }):
 		return backend.Altered
 	}
 	return backend.Missing
-}
-
-// slotCollector gathers one frontend's elements from a dump, where they come in any
-// order. To save memory it stores only the slot of an endpoint that is wanted.
-type slotCollector struct {
-	want []netip.AddrPort
-	// slots has one more than the slot of each wanted endpoint; 0 until it is seen.
-	slots  []uint32
-	seen   int
-	others []filledSlot
-}
-
-type filledSlot struct {
-	endpoint netip.AddrPort
-	slot     uint32
-}
-
-func (s *slotCollector) add(endpoint netip.AddrPort, slot uint32) {
-	i, wanted := slices.BinarySearchFunc(s.want, endpoint, netip.AddrPort.Compare)
-	if wanted && s.slots[i] == 0 && slot < uint32(len(s.want)) {
-		s.slots[i] = slot + 1
-		s.seen++
-	} else {
-		s.others = append(s.others, filledSlot{endpoint, slot})
-	}
-}
-
-// placement ends the collection, and reports whether an element came twice.
-func (s *slotCollector) placement() (p placement, repeats bool) {
-	if s.seen == len(s.want) && len(s.others) == 0 {
-		for i := range s.slots {
-			s.slots[i]--
-		}
-		return placement{s.want, s.slots}, false
-	}
-	all := s.others
-	for i, slot := range s.slots {
-		if slot != 0 {
-			all = append(all, filledSlot{s.want[i], slot - 1})
-		}
-	}
-	slices.SortFunc(all, func(a, b filledSlot) int { return cmp.Or(a.endpoint.Compare(b.endpoint), cmp.Compare(a.slot, b.slot)) })
-	for i, e := range all {
-		repeats = repeats || i > 0 && e == all[i-1]
-		p.endpoints, p.slots = append(p.endpoints, e.endpoint), append(p.slots, e.slot)
-	}
-	return p, repeats
 }

@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend/backendtest"
+	"github.com/switchyard-proxy/switchyard/internal/sorted"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
@@ -27,15 +28,21 @@ func TestMovesFillTheFirstSlotsWithTheFewestWrites(t *testing.T) {
 			}
 		}
 		before, staying := maps.Clone(kernel), map[netip.AddrPort]bool{}
-		seen := slotCollector{want: want, slots: make([]uint32, len(want))}
+		var found []filledSlot
 		for slot, e := range kernel {
-			seen.add(e, slot)
+			found = append(found, filledSlot{slot, e})
 			if int(slot) < len(want) && slices.Contains(want, e) {
 				staying[e] = true
 			}
 		}
-		held, repeats := seen.placement()
-		m := held.moveTo(want)
+		// What is wanted may have changed since the kernel was read.
+		wanted, wantedThen := sorted.Of(want...), sorted.Of(endpoint(random.IntN(8)), endpoint(random.IntN(8)), endpoint(random.IntN(8)))
+		unchanged := random.IntN(2) == 0
+		if unchanged {
+			wantedThen = wanted
+		}
+		held := placementOf(distinctSlots(found), wantedThen)
+		m := held.moveTo(wanted)
 
 		for _, f := range m.fills {
 			if _, occupied := kernel[f.slot]; occupied != f.occupied {
@@ -51,18 +58,21 @@ func TestMovesFillTheFirstSlotsWithTheFewestWrites(t *testing.T) {
 				t.Fatalf("from %v to %v: ended with %v, believing %v", before, want, kernel, m.next)
 			}
 		}
-		if repeats || len(kernel) != len(want) || len(m.fills) != len(want)-len(staying) || held.fits(want) != maps.Equal(before, kernel) {
+		fewest := len(m.fills) == len(want)-len(staying) && held.fits(wanted) == maps.Equal(before, kernel)
+		if len(held.disagreements(found)) > 0 || len(kernel) != len(want) || unchanged && !fewest {
 			t.Fatalf("from %v to %v: %+v ended with %v", before, want, m, kernel)
 		}
 	}
 }
 
-func TestAnElementThatComesTwiceIsNoticed(t *testing.T) {
-	want := []netip.AddrPort{backendtest.SpareEndpoint(state.IPv4, 0), backendtest.SpareEndpoint(state.IPv4, 1)}
-	seen := slotCollector{want: want, slots: make([]uint32, len(want))}
-	seen.add(want[1], 0)
-	seen.add(want[1], 0)
-	if _, repeats := seen.placement(); !repeats {
-		t.Error("the dump was taken for a true one")
+func TestEachSlotThatDiffersIsADisagreement(t *testing.T) {
+	at := func(slot uint32, n int) filledSlot { return filledSlot{slot, backendtest.SpareEndpoint(state.IPv4, n)} }
+	held := placementOf([]filledSlot{at(0, 2), at(1, 0), at(2, 1)}, sorted.Of(at(0, 0).endpoint, at(0, 1).endpoint, at(0, 2).endpoint))
+	found := []filledSlot{at(0, 2), at(1, 1), at(5, 0)}
+	if got := slices.Sorted(slices.Values(held.disagreements(found))); !slices.Equal(got, []uint32{1, 2, 5}) {
+		t.Errorf("the slots %v disagree", got)
+	}
+	if got := held.only([]uint32{0, 7}).disagreements(found[:1]); len(got) > 0 {
+		t.Errorf("of two slots that are as believed, %v disagree", got)
 	}
 }

@@ -14,8 +14,10 @@ const (
 	tagComment = 0 // of an element
 
 	tagKeyOrder   = 0 // of a set
+	tagDataOrder  = 1
 	tagKeyTypeof  = 3
 	tagDataTypeof = 4
+	hostEndian    = 1
 	bigEndian     = 2
 
 	kindPayload = 7
@@ -37,6 +39,7 @@ var descriptions = [...][len(state.Families)]description{
 	protocol:   inBoth(description{12, kindMeta, []uint32{16}}),
 	destPort:   inBoth(description{13, kindPayload, []uint32{11, 2}}),
 	number:     inBoth(description{4, kindNumgen, []uint32{1, smallDraw, 0}}),
+	priority:   inBoth(description{23, kindMeta, []uint32{2}}),
 }
 
 func inBoth(d description) [len(state.Families)]description { return [...]description{d, d} }
@@ -50,19 +53,29 @@ func typeOf(fields []field, family state.Family) (dataType uint32) {
 
 // userData spells out a set's types only if its key has a number, the one type
 // that nft has no name for.
-func (s set) userData(family state.Family) []byte {
-	key := sets[s].key
-	if len(key) == 1 {
-		return tagNumber(tagKeyOrder, bigEndian)
+func (s *set) userData(family state.Family) []byte {
+	data := tagNumber(tagKeyOrder, byteOrder(s.key))
+	if slices.Contains(s.key, number) {
+		data = append(data, tag(tagKeyTypeof, typeofFields(s.key, family))...)
 	}
-	data := tagNumber(tagKeyOrder, 0)
-	if slices.Contains(key, number) {
-		data = append(data, tag(tagKeyTypeof, typeofFields(key, family))...)
-	}
-	if sets[s].holds == anEndpoint {
-		data = append(data, tag(tagDataTypeof, typeofFields(endpointFields, family))...)
+	if fields := s.holds.fields(); fields != nil {
+		data = append(data, tagNumber(tagDataOrder, byteOrder(fields))...)
+		if slices.Contains(s.key, number) {
+			data = append(data, tag(tagDataTypeof, typeofFields(fields, family))...)
+		}
 	}
 	return data
+}
+
+// byteOrder returns zero for several fields, which each have their own.
+func byteOrder(fields []field) uint32 {
+	switch {
+	case len(fields) > 1:
+		return 0
+	case fields[0] == priority:
+		return hostEndian
+	}
+	return bigEndian
 }
 
 func typeofFields(fields []field, family state.Family) []byte {
@@ -73,7 +86,11 @@ func typeofFields(fields []field, family state.Family) []byte {
 		for j, argument := range descriptions[f][family].arguments {
 			arguments = append(arguments, tagNumber(j, argument)...)
 		}
-		parts = append(parts, tag(i, expression(descriptions[f][family].kind, arguments))...)
+		part := expression(descriptions[f][family].kind, arguments)
+		if len(fields) == 1 {
+			return part
+		}
+		parts = append(parts, tag(i, part)...)
 	}
 	return expression(kindConcat, parts)
 }

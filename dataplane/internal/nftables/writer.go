@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
 
 	"golang.org/x/sys/unix"
 
@@ -36,13 +35,14 @@ type writer struct {
 	// list is the latest message's list of elements, if listKind is not zero.
 	list     nfnetlink.Nest
 	listKind uint16
-	listSet  set
+	listSet  *set
 }
 
 // rejected is the error of a transaction that the kernel turned down.
 type rejected struct {
 	nfnetlink.Rejection
 	subjects []object
+	family   state.Family
 }
 
 // subject returns what a fault is about, or the zero object.
@@ -55,7 +55,7 @@ func (r rejected) subject(fault nfnetlink.Fault) object {
 
 func (r rejected) Error() string {
 	if subject := r.subject(r.Rejection[0]); subject != (object{}) {
-		return fmt.Sprintf("at %s: %v", subject, r.Rejection)
+		return fmt.Sprintf("at %s: %v", subject.describe(r.family), r.Rejection)
 	}
 	return r.Rejection.Error()
 }
@@ -68,7 +68,7 @@ func (w *writer) flush() error {
 			w.err = w.Commit()
 		}
 		if rejection, ok := errors.AsType[nfnetlink.Rejection](w.err); ok {
-			w.err, w.subjects = rejected{rejection, w.subjects}, nil
+			w.err, w.subjects = rejected{rejection, w.subjects, w.family}, nil
 		}
 	}
 	w.Reset()
@@ -97,13 +97,13 @@ func (w *writer) putTable() {
 
 func (w *writer) deleteTable() { w.message(unix.NFT_MSG_DELTABLE, 0, object{}) }
 
-func (w *writer) addSet(s set) {
+func (w *writer) addSet(s *set) {
 	spec := s.spec(w.family)
 	w.message(unix.NFT_MSG_NEWSET, unix.NLM_F_CREATE, object{})
-	w.String(unix.NFTA_SET_NAME, sets[s].name)
-	w.Uint32(unix.NFTA_SET_ID, uint32(s))
+	w.String(unix.NFTA_SET_NAME, s.name)
+	w.Uint32(unix.NFTA_SET_ID, uint32(len(w.subjects)))
 	w.Uint32(unix.NFTA_SET_FLAGS, spec.flags)
-	w.Uint32(unix.NFTA_SET_KEY_TYPE, typeOf(sets[s].key, w.family))
+	w.Uint32(unix.NFTA_SET_KEY_TYPE, typeOf(s.key, w.family))
 	w.Uint32(unix.NFTA_SET_KEY_LEN, spec.keySize)
 	if spec.dataType != 0 {
 		w.Uint32(unix.NFTA_SET_DATA_TYPE, spec.dataType)
@@ -124,9 +124,6 @@ func (w *writer) deleteSet(name string) {
 
 // chainMessage is the most bytes that a message about a chain takes, without its rules.
 func chainMessage(name string) int { return nfnetlink.HeaderSize + len(tableName) + len(name) + 16 }
-
-// chainRoom is the most bytes that it takes to replace a chain's rules and set its hook.
-func chainRoom(name string, c chainDigest) int { return (c.rules+4)*chainMessage(name) + c.bytes }
 
 // putChain makes a chain, or resets the policy of one that exists.
 func (w *writer) putChain(c chain) {
@@ -152,59 +149,57 @@ func (w *writer) emptyChain(name string) {
 	w.String(unix.NFTA_RULE_CHAIN, name)
 }
 
-func (w *writer) addRules(chain string, r *rules) {
-	for rule := range r.Attrs().Values() {
-		w.message(unix.NFT_MSG_NEWRULE, unix.NLM_F_CREATE|unix.NLM_F_APPEND, object{chain: chain})
-		w.String(unix.NFTA_RULE_CHAIN, chain)
-		w.Bytes(unix.NFTA_RULE_EXPRESSIONS|unix.NLA_F_NESTED, rule)
-	}
+func (w *writer) addRule(chain string, rule nfnetlink.Attrs) {
+	w.message(unix.NFT_MSG_NEWRULE, unix.NLM_F_CREATE|unix.NLM_F_APPEND, object{chain: chain})
+	w.String(unix.NFTA_RULE_CHAIN, chain)
+	w.Bytes(unix.NFTA_RULE_EXPRESSIONS|unix.NLA_F_NESTED, rule)
 }
 
-// beginItem starts an element. It extends the latest message if that has the same
-// kind and set, and has room.
-func (w *writer) beginItem(kind uint16, in set, subject object) nfnetlink.Nest {
-	if w.onePerMessage || w.listKind != kind || w.listSet != in || w.Len()-int(w.list)+elementRoom > nfnetlink.MaxNest {
+// beginElement starts an element, or one slot of it. It extends the latest message
+// if that has the same kind and set, and has room.
+func (w *writer) beginElement(kind uint16, e element, slot key) nfnetlink.Nest {
+	if w.onePerMessage || w.listKind != kind || w.listSet != e.set || w.Len()-int(w.list)+elementRoom > nfnetlink.MaxNest {
 		var flags uint16
 		if kind == unix.NFT_MSG_NEWSETELEM {
 			flags = unix.NLM_F_CREATE
 		}
-		w.message(kind, flags, subject)
-		w.String(unix.NFTA_SET_ELEM_LIST_SET, sets[in].name)
-		w.list, w.listKind, w.listSet = w.Begin(unix.NFTA_SET_ELEM_LIST_ELEMENTS), kind, in
+		w.message(kind, flags, object{element: e})
+		w.String(unix.NFTA_SET_ELEM_LIST_SET, e.set.name)
+		w.list, w.listKind, w.listSet = w.Begin(unix.NFTA_SET_ELEM_LIST_ELEMENTS), kind, e.set
 	}
-	return w.Begin(unix.NFTA_LIST_ELEM)
-}
-
-func (w *writer) beginElement(kind uint16, e element, slot uint32) nfnetlink.Nest {
-	item := w.beginItem(kind, e.set, object{element: e})
-	putData(&w.Builder, unix.NFTA_SET_ELEM_KEY, appendFields(make([]byte, 0, maxKeySize), sets[e.set].key, e.Socket, slot))
+	item := w.Begin(unix.NFTA_LIST_ELEM)
+	putKey(&w.Builder, e.key+slot)
 	return item
 }
 
-func (w *writer) addMember(e element, text string) {
-	item := w.beginElement(unix.NFT_MSG_NEWSETELEM, e, 0)
-	if sets[e.set].holds == aChain {
-		putVerdict(&w.Builder, unix.NFTA_SET_ELEM_DATA, unix.NFT_JUMP, text)
-	} else if text != "" {
-		w.Bytes(unix.NFTA_SET_ELEM_USERDATA, commentData(text))
+func putKey(b *nfnetlink.Builder, k key) {
+	const catchAll = 1 << 1 // NFT_SET_ELEM_CATCHALL
+	if k == "" {
+		b.Uint32(unix.NFTA_SET_ELEM_FLAGS, catchAll)
+	} else {
+		putData(b, unix.NFTA_SET_ELEM_KEY, []byte(k))
+	}
+}
+
+// putElement adds an element, and in the same transaction deletes the one that it replaces.
+func (w *writer) putElement(e element, slot key, v value, replaces bool) {
+	w.makeRoom(elementRoom)
+	if replaces {
+		w.deleteElement(e, slot)
+	}
+	item := w.beginElement(unix.NFT_MSG_NEWSETELEM, e, slot)
+	switch {
+	case e.set.holds == aChain:
+		putVerdict(&w.Builder, unix.NFTA_SET_ELEM_DATA, unix.NFT_JUMP, string(v))
+	case e.set.holds != aComment:
+		putData(&w.Builder, unix.NFTA_SET_ELEM_DATA, []byte(v))
+	case v != "":
+		w.Bytes(unix.NFTA_SET_ELEM_USERDATA, commentData(string(v)))
 	}
 	w.End(item, w.list)
 }
 
-func (w *writer) addEndpoint(e element, slot uint32, endpoint netip.AddrPort) {
-	item := w.beginElement(unix.NFT_MSG_NEWSETELEM, e, slot)
-	target := state.Socket{Addr: endpoint.Addr(), Port: endpoint.Port()}
-	putData(&w.Builder, unix.NFTA_SET_ELEM_DATA, appendFields(make([]byte, 0, maxKeySize), endpointFields, target, 0))
-	w.End(item, w.list)
-}
-
-func (w *writer) deleteElement(e element, slot uint32) {
+func (w *writer) deleteElement(e element, slot key) {
 	item := w.beginElement(unix.NFT_MSG_DELSETELEM, e, slot)
-	w.End(item, w.list)
-}
-
-func (w *writer) deleteForeign(a foreignElement) {
-	item := w.beginItem(unix.NFT_MSG_DELSETELEM, a.set, object{})
-	w.Append(a.identity)
 	w.End(item, w.list)
 }

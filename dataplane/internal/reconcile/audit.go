@@ -2,10 +2,13 @@ package reconcile
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
 	"go.uber.org/zap"
+
+	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
 )
@@ -16,41 +19,67 @@ const (
 	maxAuditPeriod = 5 * time.Minute
 )
 
-// auditSchedule says when the kernel is next compared with what it should hold.
-type auditSchedule struct {
-	next  time.Time
-	spent time.Duration // on the audit under way
+// runningAudit is an audit on a goroutine of its own.
+type runningAudit struct {
+	began time.Time
+	stop  context.CancelFunc
+	done  chan struct{}
+	// These are set before done is closed.
+	differences []backend.Difference
+	err         error
 }
 
-// backgroundAudit is an audit that another goroutine is reading.
-type backgroundAudit struct {
-	backend.Audit
-	done chan struct{}
-	took time.Duration // these two are set before done is closed
-	err  error
+// auditDone returns nil, which is never ready, if no audit is running.
+func (r *Reconciler) auditDone() <-chan struct{} {
+	if r.audit == nil {
+		return nil
+	}
+	return r.audit.done
 }
 
-// audit looks for a flush, and for other drift if that is due. It runs on each tick while inSync.
-func (r *Reconciler) audit(ctx context.Context) {
-	flushed, repairs := r.flushed(ctx), r.metrics.auditRepairs
-	if flushed {
-		// That the node is behind is certain, whether or not the kernel can be read.
-		repairs = r.metrics.flushRepairs
-		r.escalate(resyncing)
-		r.queue.MarkDrifted()
-	} else if !r.readBackDue(ctx) {
+// checkKernel looks for a flush, and starts an audit if one is due. It runs on each tick while inSync.
+func (r *Reconciler) checkKernel(ctx context.Context) {
+	if r.repairFlush(ctx) || r.audit != nil || time.Now().Before(r.nextAudit) {
 		return
 	}
+	ctx, stop := context.WithCancel(ctx)
+	a := &runningAudit{began: time.Now(), stop: stop, done: make(chan struct{})}
+	r.audit = a
+	go func() {
+		defer close(a.done)
+		a.differences, a.err = r.Backend.Audit(ctx, r.lock)
+	}()
+}
+
+// finishAudit acts on an audit that has ended.
+func (r *Reconciler) finishAudit(ctx context.Context) {
+	a := r.audit
+	r.audit = nil
+	a.stop()
+	r.scheduleAudit(a.began)
+	if len(a.differences) == 0 && a.err == nil || r.repairFlush(ctx) {
+		return
+	}
+	if a.err != nil && !errors.Is(a.err, context.Canceled) {
+		r.Log.Warn("Cannot audit the kernel", zap.Error(a.err))
+	}
+	r.repair(a.differences, r.metrics.auditRepairs, false)
+}
+
+// repairFlush reports whether our rules have been flushed, and if so begins their repair.
+func (r *Reconciler) repairFlush(ctx context.Context) bool {
+	if !r.flushed(ctx) {
+		return false
+	}
+	// That the node is behind is certain, whether or not the kernel can be read.
+	r.escalate(resyncing)
+	r.queue.MarkDrifted()
 	differences, err := r.readBack(ctx)
 	if err != nil {
 		r.Log.Warn("Cannot audit the kernel", zap.Error(err))
-	} else if len(differences) > 0 {
-		repairs.Inc()
-		r.Log.Warn("Something else has changed our rules; repairing them", zap.Bool("flushed", flushed),
-			zap.Int("differences", len(differences)), zap.Stringer("first", differences[0]))
-		r.escalate(repairing)
-		r.queue.MarkDrifted()
 	}
+	r.repair(differences, r.metrics.flushRepairs, true)
+	return true
 }
 
 func (r *Reconciler) flushed(ctx context.Context) bool {
@@ -58,57 +87,26 @@ func (r *Reconciler) flushed(ctx context.Context) bool {
 	return err == nil && !intact
 }
 
-// readBackDue reports whether it is time to read the kernel back. A back end that can
-// audit in the background does that first, and is read back only if something differs.
-func (r *Reconciler) readBackDue(ctx context.Context) bool {
-	auditor, inBackground := r.Backend.(backend.BackgroundAuditor)
-	if r.reading == nil {
-		due := time.Now().After(r.audits.next)
-		if due && inBackground {
-			r.reading = readInBackground(ctx, auditor.BeginAudit())
-		}
-		return due && !inBackground
+func (r *Reconciler) repair(differences []backend.Difference, repairs prometheus.Counter, flushed bool) {
+	if len(differences) == 0 {
+		return
 	}
-	audit := r.reading
-	select {
-	case <-audit.done:
-	default:
-		return false
-	}
-	r.reading = nil
-	r.audits.spent += audit.took
-	if audit.err != nil {
-		r.Log.Warn("Cannot audit the kernel", zap.Error(audit.err))
-	} else if !audit.Clean() {
-		return true
-	}
-	r.finishAudit(time.Now().Add(-audit.took))
-	return false
+	repairs.Inc()
+	r.Log.Warn("Something else has changed our rules; repairing them", zap.Bool("flushed", flushed),
+		zap.Int("differences", len(differences)), zap.Stringer("first", differences[0]))
+	r.escalate(repairing)
+	r.queue.MarkDrifted()
 }
 
-func readInBackground(ctx context.Context, audit backend.Audit) *backgroundAudit {
-	a := &backgroundAudit{Audit: audit, done: make(chan struct{})}
-	go func() {
-		defer close(a.done)
-		began := time.Now()
-		a.err = a.Read(ctx)
-		a.took = time.Since(began)
-	}()
-	return a
-}
-
-func (r *Reconciler) awaitBackgroundAudit() {
-	if r.reading != nil {
-		<-r.reading.done
-	}
-}
-
-// readBack has the back end believe the kernel, so that the next write repairs any differences.
+// readBack has the back end believe the kernel, so that the next write repairs any
+// differences. That leaves nothing to do for an audit that is running.
 func (r *Reconciler) readBack(ctx context.Context) ([]backend.Difference, error) {
+	if r.audit != nil {
+		r.audit.stop()
+	}
 	began := time.Now()
 	differences, err := r.Backend.ReadBack(ctx, backend.Repair)
-	r.audits.spent += time.Since(began)
-	r.finishAudit(began)
+	r.scheduleAudit(began)
 	if err != nil {
 		return nil, fmt.Errorf("reading the kernel back: %w", err)
 	}
@@ -118,8 +116,9 @@ func (r *Reconciler) readBack(ctx context.Context) ([]backend.Difference, error)
 	return differences, nil
 }
 
-// finishAudit schedules the next audit by what this one has cost.
-func (r *Reconciler) finishAudit(began time.Time) {
-	r.metrics.audit.Observe(r.audits.spent.Seconds())
-	r.audits = auditSchedule{next: began.Add(min(max(auditSpacing*r.audits.spent, r.SyncPeriod), maxAuditPeriod))}
+// scheduleAudit sets the time of the next audit by how long this one has taken.
+func (r *Reconciler) scheduleAudit(began time.Time) {
+	took := time.Since(began)
+	r.metrics.audit.Observe(took.Seconds())
+	r.nextAudit = began.Add(min(max(auditSpacing*took, r.SyncPeriod), maxAuditPeriod))
 }

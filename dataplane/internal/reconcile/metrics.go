@@ -73,7 +73,7 @@ func (m *metrics) countNoLocal(service *state.Service, delta float64) {
 		return
 	}
 	for _, port := range service.Ports {
-		nowhere := len(port.Cluster) > 0 && len(port.Local) == 0
+		nowhere := !port.Cluster.Empty() && port.Local.Empty()
 		if nowhere && service.InternalLocal {
 			m.noLocalInternal.Add(delta)
 		}

@@ -111,3 +111,15 @@ func TestACheckpointIsNotWrittenOverAnotherModesNewerRules(t *testing.T) {
 		s.converge()
 	}, update)
 }
+
+func TestNoChangeWaitsForAnAudit(t *testing.T) {
+	simulate(t, func(s *simulation) {
+		s.converge()
+		for auditing := false; !auditing; s.wait(time.Millisecond) {
+			s.edit(func() { auditing = time.Since(s.auditBegan) <= time.Millisecond })
+		}
+		s.update()
+		s.wait(auditTime / 2)
+		s.expectRules("in the middle of an audit", s.history[s.revision()])
+	}, update)
+}

@@ -11,8 +11,9 @@
 // the work of the one before it and more, so when two apply the later one wins.
 //
 // A sync takes a batch from the queue, stages it, and writes it (write.go).
-// Services that the kernel refuses are left out of the write (isolate.go). Between
-// syncs the loop audits the kernel (audit.go) and serves requests (request.go).
+// Services that the kernel refuses are left out of the write (isolate.go). The loop
+// holds the back end's lock except while it waits. Audits (audit.go) and questions
+// (request.go) run on other goroutines, and take that lock for moments at a time.
 package reconcile
 
 import (
@@ -82,6 +83,8 @@ type Traits struct {
 	StandbyErr error
 	// SplitsDurations adds separate metrics for full and partial syncs.
 	SplitsDurations bool
+	// CostlyWrites says that each write costs the whole table, so writes are paced.
+	CostlyWrites bool
 }
 
 type Options struct {
@@ -110,15 +113,19 @@ type Reconciler struct {
 	desired    *desired.State
 	queue      *desired.Queue
 	metrics    metrics
-	requests   chan func()
 	firstWrite chan struct{}
+	// inspecting lets one question at a time read the kernel.
+	inspecting backend.Lock
 
-	// The rest belongs to the goroutine in Run.
+	// lock guards the back end, and the rest.
+	lock      backend.Lock
+	resolver  *state.Resolver
+	pacer     pacer
 	phase     phase
 	lastErr   error // of the last sync
 	lastWrite time.Time
-	audits    auditSchedule
-	reading   *backgroundAudit
+	nextAudit time.Time
+	audit     *runningAudit
 	node      nodeInfo
 	staged    map[state.Name]*state.Service // what the back end has been told
 	// replaced has the last written form of each Service that has been staged since.
@@ -131,9 +138,11 @@ type Reconciler struct {
 func New(desiredState *desired.State, options Options) *Reconciler {
 	r := &Reconciler{
 		Options: options, desired: desiredState, queue: desiredState.AddQueue(options.Family),
-		metrics: newMetrics(options.Metrics, options.Traits), requests: make(chan func()), firstWrite: make(chan struct{}),
+		metrics: newMetrics(options.Metrics, options.Traits), firstWrite: make(chan struct{}),
+		lock: backend.NewLock(), inspecting: backend.NewLock(), resolver: state.NewResolver(options.Family),
 		staged: map[state.Name]*state.Service{}, isolated: map[state.Name]*isolation{},
 	}
+	_ = r.lock.Acquire(context.Background()) // for Run, which first lets go after a sync
 	for service := range r.services(desiredState.View()) {
 		r.Flows.Inherit(service)
 	}
@@ -144,22 +153,31 @@ func New(desiredState *desired.State, options Options) *Reconciler {
 func (r *Reconciler) Run(ctx context.Context) error {
 	ticker := time.NewTicker(tick)
 	defer ticker.Stop()
-	defer r.awaitBackgroundAudit()
+	defer func() {
+		if r.audit != nil {
+			<-r.audit.done
+		}
+	}()
 	ctx, stopAudit := context.WithCancel(ctx)
 	defer stopAudit()
 	r.awaitView(ctx, ticker.C)
 	r.escalate(resyncing)
 	for retry := minRetry; ctx.Err() == nil; {
+		began := time.Now()
 		err := r.sync(ctx)
 		if fatal, ok := errors.AsType[FatalError](err); ok {
 			return fatal
 		} else if err != nil {
-			r.backOff(ctx, retry)
+			r.pause(ctx, retry)
 			retry = min(2*retry, maxRetry)
 			continue
 		}
 		retry = minRetry
-		pause.For(ctx, r.MinSyncPeriod)
+		gap := r.MinSyncPeriod
+		if r.Traits.CostlyWrites {
+			gap = max(gap, r.pacer.charge(began, time.Now()))
+		}
+		r.pause(ctx, gap)
 		r.awaitWork(ctx, ticker.C)
 	}
 	return nil
@@ -224,36 +242,46 @@ func (r *Reconciler) fail(ctx context.Context, err error) {
 	r.queue.Fail(err, standingBy)
 }
 
-// backOff waits after a failed sync. A request cuts the wait short.
-func (r *Reconciler) backOff(ctx context.Context, gap time.Duration) {
-	select {
-	case request := <-r.requests:
-		request()
-	case <-time.After(gap):
-	case <-ctx.Done():
+// unlocked lets others use the back end while wait runs.
+func (r *Reconciler) unlocked(wait func()) {
+	r.lock.Release()
+	wait()
+	_ = r.lock.Acquire(context.Background()) // others hold it only for moments
+}
+
+func (r *Reconciler) pause(ctx context.Context, gap time.Duration) {
+	if gap > 0 {
+		r.unlocked(func() { pause.For(ctx, gap) })
 	}
 }
 
 // awaitWork returns when there is a reason to sync.
 func (r *Reconciler) awaitWork(ctx context.Context, ticks <-chan time.Time) {
-	for {
-		select {
-		case <-r.queue.Ready():
-			return
-		case request := <-r.requests:
-			request()
-		case <-ticks:
-			if r.RepairDrift {
-				r.audit(ctx)
+	for r.phase == inSync {
+		var ticked, audited bool
+		auditDone := r.auditDone()
+		r.unlocked(func() {
+			select {
+			case <-r.queue.Ready():
+			case <-ctx.Done():
+			case <-ticks:
+				ticked = true
+			case <-auditDone:
+				audited = true
 			}
-			// Back ends have work that waits on time, such as deleting endpoints that have drained.
-			if time.Since(r.lastWrite) >= r.SyncPeriod {
-				r.escalate(dirty)
-			}
-			if r.phase != inSync || len(r.dueForRetry()) > 0 {
-				return
-			}
-		case <-ctx.Done():
+		})
+		if audited {
+			r.finishAudit(ctx)
+			continue
+		}
+		if ticked && r.RepairDrift {
+			r.checkKernel(ctx)
+		}
+		// Back ends have work that waits on time, such as deleting endpoints that have drained.
+		if ticked && time.Since(r.lastWrite) >= r.SyncPeriod {
+			r.escalate(dirty)
+		}
+		if !ticked || len(r.dueForRetry()) > 0 {
 			return
 		}
 	}

@@ -3,33 +3,33 @@ package reconcile
 import (
 	"context"
 	"errors"
-	"slices"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
-// BetweenSyncs runs f on the loop's goroutine, so that no write overlaps it.
+// BetweenSyncs runs f so that no write overlaps it.
 func (r *Reconciler) BetweenSyncs(ctx context.Context, f func() error) error {
-	done := make(chan error)
-	select {
-	case r.requests <- func() { done <- f() }:
-		return <-done
-	case <-ctx.Done():
+	if r.lock.Acquire(ctx) != nil {
 		return errors.New("a write to the kernel is still under way")
 	}
+	defer r.lock.Release()
+	return f()
 }
 
-// Compare reads the kernel, and returns the differences that affect one Service
-// and the node that the rules were made for. It repairs nothing.
+// Compare reads one Service's rules from the kernel, while changes go on. It returns how they
+// differ from what they should be, and the node that they were made for. It repairs nothing.
 func (r *Reconciler) Compare(ctx context.Context, name state.Name) (differences []backend.Difference, node backend.Node, err error) {
+	var service *state.Service
 	err = r.BetweenSyncs(ctx, func() error {
-		all, err := r.Backend.ReadBack(ctx, backend.Compare)
-		differences = slices.DeleteFunc(all, func(d backend.Difference) bool {
-			affectsAll := d.Service == "" && d.Drift != backend.Orphan
-			return d.Service != name && (!affectsAll || r.staged[name] == nil)
-		})
-		node = r.node.Node
+		service, node = r.staged[name], r.node.Node
+		return nil
+	})
+	if service == nil {
+		return nil, node, err
+	}
+	err = r.inspecting.Do(ctx, func() (err error) {
+		differences, err = r.Backend.Inspect(ctx, r.lock, service)
 		return err
 	})
 	return differences, node, err

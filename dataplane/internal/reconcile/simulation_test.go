@@ -53,6 +53,7 @@ type simulation struct {
 	everRefused map[state.Name]bool
 	// unnoticed says that the rules were damaged, and the agent has not read them since.
 	unnoticed, everDamaged bool
+	auditBegan             time.Time
 }
 
 // event is one thing that can happen to a simulation.
@@ -145,7 +146,7 @@ func versionOf(service *state.Service) uint64 {
 	if service == nil {
 		return 0
 	}
-	return uint64(service.Ports[0].Cluster[0].Port())
+	return uint64(service.Ports[0].Cluster.At(0).Port())
 }
 
 // deliver brings the agent's view up to date, as a replica does.

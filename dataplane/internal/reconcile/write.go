@@ -14,21 +14,15 @@ import (
 // maxTriggers bounds the latency samples that wait while writes fail.
 const maxTriggers = 1 << 16
 
-// AddressBinder is a Backend that binds Services' addresses to the host, and must
-// give one up when another link gains it.
-type AddressBinder interface {
-	// AddressesChanged has the next Commit read the host's addresses again.
-	AddressesChanged()
-}
-
-// stage tells the back end what has changed. It reports whether that is every
-// Service, which happens only when the node itself has changed.
+// stage tells the back end what has changed. It reports whether it considered
+// every Service, which happens only when the node itself has changed.
 func (r *Reconciler) stage(batch desired.Batch) (full bool, err error) {
 	// The batch has left the queue, so it is staged even if the node cannot be read.
+	nodeBefore := r.node.Node
 	full, err = r.refreshNode(batch)
 	changes := make([]backend.Change, 0, len(batch.Services))
 	for name, stack := range batch.Services {
-		service, unreadable := r.resolve(stack)
+		service, unreadable := r.resolve(name, stack)
 		if unreadable != nil {
 			r.isolate(name, unreadable)
 		} else if i := r.isolated[name]; i != nil {
@@ -42,12 +36,12 @@ func (r *Reconciler) stage(batch desired.Batch) (full bool, err error) {
 		}
 	}
 	if full {
-		changes = r.withUnchanged(changes)
+		changes = r.withAffected(changes, nodeBefore)
 	}
 	if full || len(changes) > 0 {
 		r.stageChanges(changes)
 	}
-	if binder, ok := r.Backend.(AddressBinder); ok && batch.AddressesChanged {
+	if binder, ok := r.Backend.(backend.NodePortBinder); ok && batch.AddressesChanged {
 		binder.AddressesChanged()
 		r.escalate(dirty)
 	}
@@ -55,8 +49,8 @@ func (r *Reconciler) stage(batch desired.Batch) (full bool, err error) {
 }
 
 // resolve returns a Service as this node forwards it, or nil if it does not exist in this family.
-func (r *Reconciler) resolve(stack state.Stack) (*state.Service, error) {
-	service, err := stack.Resolve(r.Family)
+func (r *Reconciler) resolve(name state.Name, stack state.Stack) (*state.Service, error) {
+	service, err := r.resolver.Resolve(name, stack)
 	if service != nil && r.IgnoreExternalIPs {
 		service.ExternalIPs = nil
 		for i := range service.Ports {
@@ -91,14 +85,16 @@ func (r *Reconciler) refreshNode(batch desired.Batch) (changed bool, _ error) {
 	return true, nil
 }
 
-// withUnchanged adds every other staged Service to changes.
-func (r *Reconciler) withUnchanged(changes []backend.Change) []backend.Change {
+// withAffected adds to changes the other Services whose objects depend on how the node has changed.
+func (r *Reconciler) withAffected(changes []backend.Change, before backend.Node) []backend.Change {
+	_, binds := r.Backend.(backend.NodePortBinder)
+	movesNodePorts := binds && !slices.Equal(before.NodePortAddrs, r.node.NodePortAddrs)
 	changed := make(map[state.Name]bool, len(changes))
 	for _, change := range changes {
 		changed[change.Name()] = true
 	}
 	for name, service := range r.staged {
-		if !changed[name] {
+		if (r.node.Affects(before, service) || (movesNodePorts && service.HasNodePort())) && !changed[name] {
 			changes = append(changes, backend.Change{Old: service, New: service})
 		}
 	}

@@ -37,6 +37,24 @@ func (p *Program) list(ctx context.Context, owns func(Chain) bool) (listing, err
 	return found, err
 }
 
+// listSome is list, for a caller that needs only some chains and hooks. The legacy
+// variant copies a whole table for any reading, and only iptables-save does so without the lock.
+func (p *Program) listSome(ctx context.Context, owns func(Chain) bool, chains []Chain, hooks []Hook) (listing, error) {
+	if p.variant == Legacy {
+		return p.list(ctx, owns)
+	}
+	found := listing{chains: map[Chain]Rules{}, hooks: map[Hook]int{}}
+	for _, chain := range chains {
+		found.chains[chain] = ""
+	}
+	return found, withNFT(p.family, func(c nftConn) (err error) {
+		for _, hook := range hooks {
+			err = errors.Join(err, c.eachRule(hook.From, func(rule nfnetlink.Attrs) { found.addIfHook(hook.From, spell(rule), owns) }))
+		}
+		return errors.Join(err, p.fill(ctx, c, found.chains))
+	})
+}
+
 // survey is list, except that with the nft variant it leaves the chains empty.
 func (p *Program) survey(ctx context.Context, owns func(Chain) bool) (listing, error) {
 	if p.variant == Legacy {

@@ -20,8 +20,7 @@ type Ruleset struct {
 	hooks   backend.Ledger[Hook, int]
 	sizes   map[Table]Size // of what should exist
 	flushes flushDetector
-	// written has the chains written since an audit began, and is nil between audits.
-	written map[Chain]bool
+	writes  writeLog
 	// needsReadBack is set by a failed write, because drift may have been the cause.
 	needsReadBack bool
 	// partialWrite is set if a failed write may have changed the kernel.
@@ -121,7 +120,7 @@ func (r *Ruleset) Commit(ctx context.Context) error {
 // write sends the given chains and the table's pending hooks.
 func (r *Ruleset) write(ctx context.Context, table Table, chains []chainEdit) error {
 	hooks := fromTable(table, r.hooks.Pending())
-	r.noteWrite(chains, hooks)
+	r.writes.note(chains, hooks)
 	if err := r.program.edit(ctx, table, chains, hooks, r.flushes.places); err != nil {
 		r.needsReadBack, r.partialWrite = true, errors.As(err, &partialError{})
 		r.failures.Inc()
@@ -169,10 +168,7 @@ func (r *Ruleset) ReadBack(ctx context.Context, intent backend.Intent) ([]Drifte
 	if err != nil {
 		return nil, err
 	}
-	drifted := driftedChains(r.chains.Compare(found.chains, intent))
-	for _, edit := range r.hooks.Compare(found.hooks, intent) {
-		drifted = append(drifted, Drifted{Chain: edit.Key.From, Hook: true, Drift: edit.Drift()})
-	}
+	drifted := append(driftedChains(r.chains.Compare(found.chains, intent)), driftedHooks(r.hooks.Compare(found.hooks, intent))...)
 	if intent == backend.Repair {
 		r.needsReadBack, r.partialWrite = false, false
 	}
@@ -183,6 +179,13 @@ func driftedChains(edits []chainEdit) []Drifted {
 	drifted := make([]Drifted, len(edits))
 	for i, edit := range edits {
 		drifted[i] = Drifted{Chain: edit.Key, Drift: edit.Drift(), Held: edit.Held.Value, Want: edit.Want.Value}
+	}
+	return drifted
+}
+
+func driftedHooks(edits []hookEdit) (drifted []Drifted) {
+	for _, edit := range edits {
+		drifted = append(drifted, Drifted{Chain: edit.Key.From, Hook: true, Drift: edit.Drift()})
 	}
 	return drifted
 }

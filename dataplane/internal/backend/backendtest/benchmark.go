@@ -97,7 +97,7 @@ func (l *load) edits(edit func(old []netip.AddrPort, fresh netip.AddrPort) []net
 		for b.Loop() {
 			i := l.edited / 2 * 7919 % len(l.services)
 			old := l.services[i]
-			l.services[i] = WithEndpoints(old, edit(old.Ports[0].Cluster, SpareEndpoint(state.IPv4, l.edited))...)
+			l.services[i] = WithEndpoints(old, edit(old.Ports[0].Cluster.Slice(), SpareEndpoint(state.IPv4, l.edited))...)
 			l.edited++
 			l.backend.Stage(node, []backend.Change{{Old: old, New: l.services[i]}})
 			check(b, "Commit", l.backend.Commit(b.Context()))

@@ -5,12 +5,15 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 	"testing"
 
 	gocmp "github.com/google/go-cmp/cmp"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
 	"github.com/switchyard-proxy/switchyard/internal/state"
+	"github.com/switchyard-proxy/switchyard/test/lab/netns"
 )
 
 // Run tests the contract in both families, each case in its own namespace.
@@ -25,6 +28,7 @@ func Run(t *testing.T, s Subject) {
 		run("notices and repairs a flush", s.repairsFlush)
 		run("commits after an unnoticed flush", s.commitsAfterFlush)
 		run("removes its own objects and no others", s.removes)
+		t.Run(fmt.Sprint(family, "/takes none of its own writes for drift"), func(t *testing.T) { s.readsBesideWrites(t, family) })
 		for _, damage := range s.Damages {
 			run("repairs "+damage.Name, func(t *testing.T, family state.Family) { s.repairsDamage(t, family, damage) })
 		}
@@ -77,16 +81,18 @@ func (s Subject) reportsStaged(t *testing.T, family state.Family) {
 	before := s.Dump(t, family)
 	changed := WithEndpoints(victim, SpareEndpoint(family, 0))
 	b.Stage(node, []backend.Change{{Old: victim, New: changed}})
-	if found := compare(t, b); !slices.ContainsFunc(found, func(d backend.Difference) bool { return d.Service == victim.Name }) {
-		t.Fatalf("no difference names %s: %v", victim.Name, found)
-	}
-	s.expectDump(t, family, before, "Stage or Compare")
+	expectReported(t, "ReadBack", compare(t, b), victim.Name)
+	expectReported(t, "Inspect", inspect(t, b, changed), victim.Name)
+	s.expectDump(t, family, before, "Stage, Compare or Inspect")
 	check(t, "Commit", b.Commit(t.Context()))
 	ExpectInSync(t, b, "after the commit")
 }
 
 func (s Subject) repairsDamage(t *testing.T, family state.Family, damage Damage) {
 	b, _, victim := s.startWithVictim(t, family)
+	if found := inspect(t, b, victim); len(found) > 0 {
+		t.Fatalf("before any damage, Inspect found %v", found)
+	}
 	damage.Do(t, family, victim)
 	damaged := s.Dump(t, family)
 
@@ -103,9 +109,78 @@ func (s Subject) repairsDamage(t *testing.T, family state.Family, damage Damage)
 			t.Errorf("wrongly reported: %#v", d)
 		}
 	}
+	if !damage.Shared && !damage.OnlyListed {
+		expectReported(t, "Inspect", inspect(t, b, victim), victim.Name)
+	}
 	check(t, "Commit", b.Commit(t.Context()))
-	s.expectDump(t, family, damaged, "Compare, or an empty Commit after it,")
-	s.repair(t, family, b)
+	s.expectDump(t, family, damaged, "Compare, Inspect, or an empty Commit after them,")
+
+	// Each family tries one of the two ways to repair.
+	if family == state.IPv6 {
+		s.repair(t, family, b)
+		return
+	}
+	found, err := b.Audit(t.Context(), backend.NewLock())
+	check(t, "Audit", err)
+	expectReported(t, "Audit", found, want)
+	s.expectDump(t, family, damaged, "Audit")
+	check(t, "Commit", b.Commit(t.Context()))
+	ExpectInSync(t, b, "after the audit")
+}
+
+func inspect(t *testing.T, b backend.Backend, service *state.Service) []backend.Difference {
+	t.Helper()
+	found, err := b.Inspect(t.Context(), backend.NewLock(), service)
+	check(t, "Inspect", err)
+	return found
+}
+
+func expectReported(t *testing.T, by string, found []backend.Difference, service state.Name) {
+	t.Helper()
+	if !slices.ContainsFunc(found, func(d backend.Difference) bool { return d.Service == service }) {
+		t.Fatalf("%s reports nothing for Service %q: %v", by, service, found)
+	}
+}
+
+func (s Subject) readsBesideWrites(t *testing.T, family state.Family) {
+	ns, err := netns.New()
+	check(t, "making a namespace", err)
+	defer ns.Close()
+	g, lock := NewGenerator(6, family), backend.NewLock()
+	var b backend.Backend
+	check(t, "starting", ns.Do(func() error {
+		b, _ = s.Start(t, g.Node(), g.Services())
+		return nil
+	}))
+	var written atomic.Bool
+	var readers errgroup.Group
+	keepReading := func(read func() ([]backend.Difference, error)) {
+		readers.Go(func() error {
+			return ns.Do(func() error {
+				for last := false; !last; {
+					last = written.Load()
+					if found, err := read(); err != nil || len(found) > 0 {
+						return fmt.Errorf("found %v, with the error %w", found, err)
+					}
+				}
+				return nil
+			})
+		})
+	}
+	keepReading(func() ([]backend.Difference, error) { return b.Audit(t.Context(), lock) })
+	services := g.Services()
+	keepReading(func() ([]backend.Difference, error) {
+		services = append(services[1:], services[0])
+		return b.Inspect(t.Context(), lock, services[0])
+	})
+	err = ns.Do(func() error {
+		return backend.Each(t.Context(), lock, slices.Values(make([]int, cmp.Or(s.Rounds, 40))), func(int) error {
+			b.Stage(g.Edit())
+			return b.Commit(t.Context())
+		})
+	})
+	written.Store(true)
+	check(t, "reading beside writes", errors.Join(err, readers.Wait()))
 }
 
 func (s Subject) repairsFlush(t *testing.T, family state.Family) {

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
+	"github.com/switchyard-proxy/switchyard/internal/sorted"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
@@ -68,8 +69,8 @@ func Uniform(family state.Family, services, endpoints int) []*state.Service {
 func WithEndpoints(service *state.Service, endpoints ...netip.AddrPort) *state.Service {
 	changed := *service
 	changed.Ports = slices.Clone(service.Ports)
-	changed.Ports[0].Cluster = slices.SortedFunc(slices.Values(endpoints), netip.AddrPort.Compare)
-	changed.Ports[0].Local = nil
+	changed.Ports[0].Cluster = sorted.Of(slices.Clone(endpoints)...)
+	changed.Ports[0].Local = state.Endpoints{}
 	return &changed
 }
 
@@ -82,8 +83,10 @@ func plain(name state.Name, clusterIP netip.Addr, firstPod, endpoints int) *stat
 	port := state.Port{Name: "http", Protocol: state.TCP, Frontends: []state.Frontend{
 		{Kind: state.ClusterIP, Socket: state.Socket{Addr: clusterIP, Protocol: state.TCP, Port: 80}},
 	}}
-	for i := range endpoints {
-		port.Cluster = append(port.Cluster, netip.AddrPortFrom(podBlock.addr(state.FamilyOf(clusterIP), firstPod+i), 8080))
+	pods := make([]netip.AddrPort, endpoints)
+	for i := range pods {
+		pods[i] = netip.AddrPortFrom(podBlock.addr(state.FamilyOf(clusterIP), firstPod+i), 8080)
 	}
+	port.Cluster = sorted.Of(pods...)
 	return &state.Service{Name: name, Addresses: state.Addresses{ClusterIP: clusterIP}, Ports: []state.Port{port}}
 }

@@ -5,12 +5,12 @@ import (
 	"maps"
 	"math/rand/v2"
 	"net/netip"
-	"reflect"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
+	"github.com/switchyard-proxy/switchyard/internal/sorted"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
@@ -59,7 +59,7 @@ func (g *Generator) Services() []*state.Service {
 // Edit makes a few changes, and returns the arguments for Stage.
 func (g *Generator) Edit() (backend.Node, []backend.Change) {
 	oldNode, old := g.node, g.services
-	if g.oneIn(12) {
+	if g.oneIn(8) {
 		g.editNode()
 	}
 	for range 1 + g.random.IntN(4) {
@@ -70,12 +70,13 @@ func (g *Generator) Edit() (backend.Node, []backend.Change) {
 	var changes []backend.Change
 	for i := range population {
 		change := backend.Change{Old: old[nameOf(i)], New: g.services[nameOf(i)]}
-		if reflect.DeepEqual(change.Old, change.New) {
+		if change.Old.Equal(change.New) {
 			if change.New == nil {
 				continue
 			}
 			change.New, g.services[nameOf(i)] = change.Old, change.Old
-			if g.node.Equal(oldNode) {
+			movesNodePorts := change.New.HasNodePort() && !slices.Equal(oldNode.NodePortAddrs, g.node.NodePortAddrs)
+			if !g.node.Affects(oldNode, change.New) && !movesNodePorts {
 				continue
 			}
 		}
@@ -98,8 +99,11 @@ func (g *Generator) oneIn(n int) bool { return g.random.IntN(n) == 0 }
 func oneOf[T any](g *Generator, choices ...T) T { return choices[g.random.IntN(len(choices))] }
 
 func (g *Generator) editNode() {
+	if g.oneIn(2) {
+		g.node.Addr, g.node.NodePortAddrs = nodeBlock.addr(g.family, 1+g.random.IntN(1024)), g.someAddrs(nodeBlock)
+		return
+	}
 	g.node = Node(g.family)
-	g.node.Addr = nodeBlock.addr(g.family, 1+g.random.IntN(2))
 	g.node.PodCIDR = oneOf(g, g.node.PodCIDR, podBlock.prefix(g.family, 256, 8), netip.Prefix{})
 	g.node.Pods = oneOf(g, g.node.Pods, backend.PodDetector{CIDR: g.node.PodCIDR},
 		backend.PodDetector{Interface: "cbr0"}, backend.PodDetector{InterfacePrefix: "veth"})
@@ -132,7 +136,13 @@ func (g *Generator) editDraft(i int) {
 		g.drawPorts(d)
 	case 5:
 		port := &d.Ports[g.random.IntN(len(d.Ports))]
-		port.Cluster, port.Local = nil, nil
+		port.Cluster, port.Local = state.Endpoints{}, state.Endpoints{}
+	case 6:
+		// A rollout takes a port well past the sizes at which layouts change.
+		port := &d.Ports[g.random.IntN(len(d.Ports))]
+		for range g.random.IntN(80) {
+			g.flipEndpoint(port)
+		}
 	default:
 		port := &d.Ports[g.random.IntN(len(d.Ports))]
 		for range 1 + g.random.IntN(3) {
@@ -203,28 +213,26 @@ func (g *Generator) someAddrs(from block) []netip.Addr {
 	return addrs
 }
 
-// flipEndpoint adds an endpoint or removes one. It never changes a list in
-// place, because Services that were handed out share them.
+// flipEndpoint adds an endpoint or removes one.
 func (g *Generator) flipEndpoint(port *state.Port) {
-	flip := func(list []netip.AddrPort, e netip.AddrPort, present bool) []netip.AddrPort {
-		list = slices.DeleteFunc(slices.Clone(list), func(other netip.AddrPort) bool { return other == e })
+	flip := func(set state.Endpoints, e netip.AddrPort, present bool) state.Endpoints {
+		list := slices.DeleteFunc(set.Slice(), func(other netip.AddrPort) bool { return other == e })
 		if present {
 			list = append(list, e)
 		}
-		slices.SortFunc(list, netip.AddrPort.Compare)
-		return list
+		return sorted.Of(list...)
 	}
-	if len(port.Cluster) > 0 && g.oneIn(3) {
-		e := oneOf(g, port.Cluster...)
+	if !port.Cluster.Empty() && g.oneIn(4) {
+		e := oneOf(g, port.Cluster.Slice()...)
 		// Some stay local, as a draining endpoint does.
-		port.Cluster, port.Local = flip(port.Cluster, e, false), flip(port.Local, e, state.Contains(port.Local, e) && g.oneIn(3))
-		if len(port.Cluster) == 0 {
-			port.Local = nil
+		port.Cluster, port.Local = flip(port.Cluster, e, false), flip(port.Local, e, port.Local.Has(e) && g.oneIn(3))
+		if port.Cluster.Empty() {
+			port.Local = state.Endpoints{}
 		}
 		return
 	}
 	node := g.random.IntN(3)
-	e := netip.AddrPortFrom(podBlock.addr(g.family, node*256+1+g.random.IntN(6)), oneOf[uint16](g, 8080, 8080, 9090))
+	e := netip.AddrPortFrom(podBlock.addr(g.family, node*256+1+g.random.IntN(12)), oneOf[uint16](g, 8080, 8080, 9090))
 	port.Cluster, port.Local = flip(port.Cluster, e, true), flip(port.Local, e, node == 0)
 }
 

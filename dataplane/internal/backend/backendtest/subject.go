@@ -48,6 +48,8 @@ type Damage struct {
 	// Shared says that the drift is reported for no Service. Otherwise it must be
 	// reported for the victim, and nothing may be reported for any other Service.
 	Shared bool
+	// OnlyListed says that it takes a listing to find the drift, so Inspect need not.
+	OnlyListed bool
 }
 
 // Settings returns kube-proxy's default settings, with a registry of their own.
