@@ -57,6 +57,9 @@ type Config struct {
 	MaxStreams int
 	// MaxStreamAge bounds how long an agent stays before it picks a replica again.
 	MaxStreamAge time.Duration
+	// Cores is how many cores the replica has been given. Under churn it uses about
+	// 0.6 of each. Zero means all that the process may use.
+	Cores int
 
 	// AgentServiceAccount is the one that agents run as, as namespace/name.
 	AgentServiceAccount string
@@ -106,6 +109,8 @@ func (c *Config) check() error {
 		return fmt.Errorf("--service is %q, and must be NAMESPACE/NAME", c.Service)
 	case c.MaxStreams <= 0 || c.MaxStreamAge < time.Second:
 		return errors.New("--max-streams must be at least 1, and --max-stream-age at least 1s")
+	case c.Cores < 0:
+		return fmt.Errorf("--cores is %d, and must be a number of cores, or 0 for all", c.Cores)
 	}
 	for _, peer := range c.Peers {
 		if _, _, err := net.SplitHostPort(peer); err != nil {

@@ -156,7 +156,7 @@ func newReplica(config Config, spawn fleet.Spawn) (*replica, error) {
 	r.fleet = fleet.New(config.Name, func() bool { return r.source.ContactAge() > store.StaleAfter }, r.registry)
 	r.streams = streams.New(streams.Options{
 		Replica: config.Name, Source: r.source, Store: r.store, Feed: r.feed, Fleet: r.fleet, Events: r.events, Guard: r.security.guard,
-		Spawn: spawn, MaxStreams: config.MaxStreams, MaxStreamAge: config.MaxStreamAge, Log: r.log, Metrics: r.registry,
+		Spawn: spawn, MaxStreams: config.MaxStreams, MaxStreamAge: config.MaxStreamAge, Cores: config.Cores, Log: r.log, Metrics: r.registry,
 	})
 	r.peers = fleet.NewPeers(r.fleet, r.streams.Status, r.security.peerDialOptions, spawn)
 	r.inspect = &inspect.Service{

@@ -33,6 +33,8 @@ const (
 	IPTables Mode = "iptables"
 	IPVS     Mode = "ipvs"
 	NFTables Mode = "nftables"
+	// Auto is NFTables where the kernel can run that, and IPTables elsewhere.
+	Auto Mode = "auto"
 )
 
 // DetectLocal is a way of telling that a packet comes from a pod.
@@ -198,7 +200,7 @@ func (c *Config) Check() error {
 	switch {
 	case !validNodeName(c.Node):
 		return fmt.Errorf("%q is not the name of a Node: pass --hostname-override", c.Node)
-	case modeErr != nil:
+	case modeErr != nil && c.Mode != Auto:
 		return modeErr
 	case !slices.Contains([]string{"auto", "nft", "legacy"}, c.IPTables.Variant):
 		return fmt.Errorf("--iptables-variant is %q, and must be auto, nft or legacy", c.IPTables.Variant)

@@ -37,6 +37,9 @@ func Run(ctx context.Context, config Config) error {
 	a := &agent{Config: config, started: time.Now(), registry: program.NewRegistry("agent"), reportDue: wake.New()}
 	a.Logger = cmp.Or(a.Logger, zap.NewNop())
 	a.mode, _ = modes.Lookup(string(a.Mode)) // Check has found it
+	if a.Mode == Auto && a.Task != Cleanup {
+		a.mode = modes.Choose(a.requiredFamily(), a.Logger)
+	}
 	a.kubeProxy = takeover.NewMonitor(takeover.Options{
 		// The agent has kube-proxy's configuration, and so its addresses.
 		Addresses:    takeover.Addresses{Health: a.HealthzAddress, Metrics: a.MetricsAddress},

@@ -471,6 +471,8 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: CPU_REQUEST
+              valueFrom: {resourceFieldRef: {resource: requests.cpu}}
           ports:
             - {name: grpc, containerPort: 10280, hostPort: 10280}
             - {name: http, containerPort: 10281, hostPort: 10281}

@@ -92,7 +92,7 @@ func fieldedFlags(c *kubeproxy.KubeProxyConfiguration) *pflag.FlagSet {
 	number := func(p *int32, name, usage string) { f.Int32Var(p, name, *p, usage) }
 	period := func(p *time.Duration, name, usage string) { f.DurationVar(p, name, *p, usage) }
 
-	text((*string)(&c.Mode), "proxy-mode", "iptables, ipvs or nftables. nftables is much the fastest.")
+	text((*string)(&c.Mode), "proxy-mode", "auto, iptables, ipvs or nftables. nftables is much the fastest, and auto chooses it where the kernel can run it.")
 	text(&c.HostnameOverride, "hostname-override", "The name of this machine's Node, if that is not its host name.")
 	text(&c.BindAddress, "bind-address", "Stands in for the Node's own IP in source ranges and for --nodeport-addresses=primary. It binds nothing.")
 	text(&c.ClientConnection.Kubeconfig, "kubeconfig", "The kubeconfig file for the API server at which the replicas are looked up.")

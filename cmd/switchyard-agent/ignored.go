@@ -101,8 +101,11 @@ func (s *settings) ofOtherModes(byFlag bool) (names []string) {
 		names = append(names, fmt.Sprintf("%s=%v%s", name, value, instead))
 	}
 
-	// IPVS mode masquerades by the section of iptables.
-	section := "iptables"
+	// IPVS mode masquerades by the section of iptables. Auto mode reads only that section, whichever mode it chooses.
+	section, periods := "iptables", a.Mode
+	if a.Mode == dataplane.Auto {
+		periods = dataplane.IPTables
+	}
 	if a.Mode == dataplane.NFTables {
 		section = "nftables"
 	}
@@ -111,7 +114,7 @@ func (s *settings) ofOtherModes(byFlag bool) (names []string) {
 	check("iptables.masqueradeBit", "--iptables-masquerade-bit", section+".masqueradeBit", int(*p.IPTables.MasqueradeBit), a.MasqueradeBit, d.MasqueradeBit)
 	check("nftables.masqueradeBit", "", section+".masqueradeBit", int(*p.NFTables.MasqueradeBit), a.MasqueradeBit, d.MasqueradeBit)
 
-	sync, minSync := string(a.Mode)+".syncPeriod", string(a.Mode)+".minSyncPeriod"
+	sync, minSync := string(periods)+".syncPeriod", string(periods)+".minSyncPeriod"
 	check("iptables.syncPeriod", "--iptables-sync-period", sync, p.IPTables.SyncPeriod.Duration, a.SyncPeriod, d.SyncPeriod)
 	check("ipvs.syncPeriod", "--ipvs-sync-period", sync, p.IPVS.SyncPeriod.Duration, a.SyncPeriod, d.SyncPeriod)
 	check("nftables.syncPeriod", "", sync, p.NFTables.SyncPeriod.Duration, a.SyncPeriod, d.SyncPeriod)

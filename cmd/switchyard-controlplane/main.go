@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"strconv"
 
 	"github.com/spf13/cobra"
 
@@ -15,6 +16,7 @@ import (
 func main() {
 	config := controlplane.DefaultConfig()
 	config.PodName, config.NodeName = os.Getenv("POD_NAME"), os.Getenv("NODE_NAME")
+	config.Cores, _ = strconv.Atoi(os.Getenv("CPU_REQUEST")) // the chart sets it, to a whole number
 	var logging program.Logging
 	var profileListen string
 	command := &cobra.Command{
@@ -47,6 +49,7 @@ func main() {
 	flags.StringVar(&config.AgentNodeSelector, "agent-node-selector", config.AgentNodeSelector, "A label selector for the Nodes that should run an agent.")
 	flags.IntVar(&config.MaxStreams, "max-streams", config.MaxStreams, "The number of agents beyond which this replica refuses more.")
 	flags.DurationVar(&config.MaxStreamAge, "max-stream-age", config.MaxStreamAge, "The longest that an agent stays before it picks a replica again.")
+	flags.IntVar(&config.Cores, "cores", config.Cores, "How many cores this replica has been given; under churn it uses about 0.6 of each. By default $CPU_REQUEST, or else all.")
 	flags.StringVar(&config.AgentServiceAccount, "agent-service-account", config.AgentServiceAccount, "The service account that agents run as, as NAMESPACE/NAME.")
 	flags.StringVar(&config.TLSCertFile, "tls-cert-file", "", "Your own serving certificate, for the DNS name switchyard-controlplane. By default the replicas keep a CA and sign their own.")
 	flags.StringVar(&config.TLSKeyFile, "tls-key-file", "", "The key of --tls-cert-file.")

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"testing"
 
+	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 	"github.com/switchyard-proxy/switchyard/test/harness"
 	"github.com/switchyard-proxy/switchyard/test/lab"
 	"github.com/switchyard-proxy/switchyard/test/lab/objects"
@@ -75,6 +76,16 @@ func testRoundTrip(s *stage, other proxy.Mode) {
 	s.awaitKernel("back in the first mode", before)
 	load.reaches(s.a)
 	load.finish()
+}
+
+func TestAutoModeMovesANodeThatCanToNFTables(t *testing.T) {
+	s, service := newStage(t), elaborate()
+	s.Apply(service.BackedBy(s.a)...)
+	s.must(s.start().Stop())
+	s.Apply(service.BackedBy(s.b)...)
+	s.start("--proxy-mode=auto")
+	s.expect(service, harness.Reaches(s.b))
+	s.fleet.AwaitNode(s.node.Name, func(status *pb.NodeStatus) bool { return status.GetMode() == "nftables" })
 }
 
 // foreignTables have objects that the agent has no use for, and one of them is

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"sort"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -141,6 +142,11 @@ func (s Status) Node(name string) *pb.NodeStatus {
 		return s.Nodes[i]
 	}
 	return nil
+}
+
+// After returns the nodes whose names come after one.
+func (s Status) After(name string) []*pb.NodeStatus {
+	return s.Nodes[sort.Search(len(s.Nodes), func(i int) bool { return s.Nodes[i].GetName() > name }):]
 }
 
 // WhyUnconfirmed says why a node, whose status may be nil, has not answered a question.

@@ -5,6 +5,7 @@ package inspect
 
 import (
 	"context"
+	"sync/atomic"
 
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/barrier"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/feed"
@@ -26,6 +27,8 @@ type Service struct {
 	Peers   *fleet.Peers
 	Streams *streams.Service
 	Barrier *barrier.Service
+
+	listing atomic.Pointer[fleet.Status]
 }
 
 // Wait returns once a Service is in every node's kernel, or the time is up.

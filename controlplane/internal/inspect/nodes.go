@@ -5,6 +5,8 @@ import (
 	"context"
 	"slices"
 	"strings"
+	"time"
+	"weak"
 
 	"google.golang.org/protobuf/proto"
 
@@ -15,6 +17,8 @@ const (
 	defaultPageSize = 1000
 	maxPageSize     = 5000
 	maxPageBytes    = 2 << 20
+	// listingLife is how long a first page's status is kept for the later pages.
+	listingLife = 5 * time.Second
 )
 
 // ListNodes returns a page of the whole fleet.
@@ -22,15 +26,22 @@ func (s *Service) ListNodes(ctx context.Context, request *pb.ListNodesRequest) (
 	if err := s.Streams.CheckReady(); err != nil {
 		return nil, err
 	}
-	// Later pages go on from what the first one learnt.
+	// Later pages go on from the status that the first one made, or each would cost the whole fleet.
+	fleetStatus := s.listing.Load()
 	if request.GetPageToken() == "" {
 		s.Peers.Refresh(ctx)
+		fleetStatus = nil
 	}
-	fleetStatus := s.Peers.Status()
+	if fleetStatus == nil {
+		fleetStatus = new(s.Peers.Status())
+		s.listing.Store(fleetStatus)
+		kept := weak.Make(fleetStatus)
+		time.AfterFunc(listingLife, func() { s.listing.CompareAndSwap(kept.Value(), nil) })
+	}
 	response := &pb.ListNodesResponse{Summary: fleetStatus.Summary, Replicas: fleetStatus.Replicas}
 	limit, size := int(min(cmp.Or(request.GetPageSize(), defaultPageSize), maxPageSize)), 0
-	for _, node := range fleetStatus.Nodes {
-		if node.GetName() <= request.GetPageToken() || !selects(request, node) {
+	for _, node := range fleetStatus.After(request.GetPageToken()) {
+		if !selects(request, node) {
 			continue
 		}
 		if len(response.Nodes) == limit || size >= maxPageBytes {

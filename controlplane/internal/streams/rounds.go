@@ -13,8 +13,8 @@ import (
 )
 
 const (
-	// Turns are paced to take this share of one core. The replica uses a little more,
-	// since no turn counts as longer than maxTurn.
+	// Turns are paced to take this share of each core. The replica uses a little more,
+	// since no turn counts as longer than maxTurn on one core.
 	coreShare = 0.6
 	minTurn   = 50 * time.Microsecond
 	maxTurn   = 150 * time.Microsecond
@@ -43,17 +43,18 @@ func spread(period time.Duration) time.Duration { return max(period-rand.N(perio
 // A stream that has something to send queues for a turn, and then sends all that has
 // been published by then as one update. A round is the time in which every stream
 // gets one turn. The replica measures the processor time that a turn costs, and hands
-// out turns at the rate that uses coreShare of one core. Unused turns are saved up to
+// out turns at the rate that uses coreShare of each core. Unused turns are saved up to
 // one round's worth, so the first change after a quiet spell reaches every agent at once.
 type rounds struct {
+	cores   int
 	turns   chan struct{}
 	streams func() int
 	cpu     func() time.Duration // the processor time that the process has used
-	turn    atomic.Int64         // how long one lasts, as a time.Duration
+	turn    atomic.Int64         // how long one lasts on one core, as a time.Duration
 }
 
-func newRounds(streams func() int, cpu func() time.Duration) *rounds {
-	r := &rounds{turns: make(chan struct{}), streams: streams, cpu: cpu}
+func newRounds(cores int, streams func() int, cpu func() time.Duration) *rounds {
+	r := &rounds{cores: cores, turns: make(chan struct{}), streams: streams, cpu: cpu}
 	r.turn.Store(int64(maxTurn))
 	return r
 }
@@ -68,7 +69,7 @@ func processCPU() time.Duration {
 func (s *Service) Round() time.Duration { return s.rounds.length(s.Fleet.Streams()) }
 
 func (r *rounds) length(streams int) time.Duration {
-	return min(time.Duration(r.turn.Load())*time.Duration(streams), maxRound)
+	return min(time.Duration(r.turn.Load())*time.Duration(streams)/time.Duration(r.cores), maxRound)
 }
 
 // pace hands out turns until ctx ends, in the order in which the streams asked.

@@ -4,7 +4,10 @@
 package streams
 
 import (
+	"cmp"
 	"context"
+	"math"
+	"runtime"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -45,6 +48,7 @@ type Options struct {
 
 	MaxStreams   int
 	MaxStreamAge time.Duration
+	Cores        int // 0 for all
 
 	Log     *zap.Logger
 	Metrics prometheus.Registerer
@@ -72,9 +76,10 @@ type replicaList struct {
 
 // New returns a service that refuses agents until Ready is called.
 func New(options Options) *Service {
+	cores := min(cmp.Or(options.Cores, math.MaxInt), runtime.GOMAXPROCS(0))
 	return &Service{
 		Options: options, metrics: newMetrics(options.Metrics), ready: make(chan struct{}),
-		transfers: make(chan struct{}, maxTransfers), rounds: newRounds(options.Fleet.Streams, processCPU),
+		transfers: make(chan struct{}, maxTransfers), rounds: newRounds(cores, options.Fleet.Streams, processCPU),
 	}
 }
 

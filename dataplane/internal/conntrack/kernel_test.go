@@ -174,6 +174,9 @@ func TestTheKernelHandsOverOnlyTheFlowsOfSuspectFrontends(t *testing.T) {
 					got[found] = f.passes(found)
 				}))
 			}
+			if count := opened.entries(); count != 5 {
+				t.Errorf("the table is said to have %d entries", count)
+			}
 			if want := map[flow]bool{dialled: true, reversed: true, atNodePort: true}; !maps.Equal(got, want) || err != nil {
 				t.Errorf("got %v and the error %v, want %v", got, err, want)
 			}

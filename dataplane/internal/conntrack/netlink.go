@@ -49,11 +49,24 @@ func (t *table) close() {
 	}
 }
 
-// deleteFlows deletes the flows that pass a filter and that stale picks. It sees one
-// entry at a time, so memory does not grow with the table.
+// entries returns 0 if the kernel does not say.
+func (t *table) entries() (count int) {
+	const getStats, attrEntries = 5, 1 // IPCTNL_MSG_CT_GET_STATS, CTA_STATS_GLOBAL_ENTRIES
+	_ = t.reader.Get(getStats, nil, func(a nfnetlink.Attrs) { count = int(a.Get(attrEntries).Uint32()) })
+	return count
+}
+
+// Each filter takes a walk of all the table's buckets, which costs as much as reading this many entries.
+const entriesPerWalk = 5000
+
+// deleteFlows deletes the flows that stale picks, of those that pass a filter and perhaps of
+// others of that protocol. It sees one entry at a time, so memory does not grow with the table.
 func (t *table) deleteFlows(filters []filter, stale func(flow) bool) (deleted int, _ error) {
 	if err := t.open(); err != nil {
 		return 0, err
+	}
+	if len(filters) > 1 && len(filters) > t.entries()/entriesPerWalk {
+		filters = []filter{{protocol: filters[0].protocol}}
 	}
 	var deleteErr error
 	for _, wanted := range filters {

@@ -15,10 +15,6 @@ import (
 // as they do if the rules leave them untranslated on purpose.
 const maxRecheckTime = 10 * time.Second
 
-// maxFilters is the most walks of the table that one scan makes. Handing over an entry
-// costs the kernel some 30 times what it costs to pass over it.
-const maxFilters = 8
-
 // sockets has the frontends that are suspect.
 type sockets map[state.Socket]suspicion
 
@@ -47,9 +43,6 @@ func (s sockets) filters() []filter {
 		if why.opened && !socket.Addr.IsUnspecified() {
 			f.reversed = true
 			distinct[f] = true
-		}
-		if len(distinct) > maxFilters {
-			return []filter{{protocol: state.UDP}}
 		}
 	}
 	return slices.Collect(maps.Keys(distinct))

@@ -17,6 +17,7 @@ import (
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/nftables"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/reconcile"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/xtables"
+	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
 // Mode is one row of the table.
@@ -89,7 +90,18 @@ func Lookup(name string) (Mode, error) {
 			return mode, nil
 		}
 	}
-	return Mode{}, fmt.Errorf("--proxy-mode is %q, and must be iptables, ipvs or nftables", name)
+	return Mode{}, fmt.Errorf("--proxy-mode is %q, and must be auto, iptables, ipvs or nftables", name)
+}
+
+// Choose returns nftables mode if the kernel can run it in that family, and iptables mode if not.
+func Choose(family state.Family, log *zap.Logger) Mode {
+	name := "nftables"
+	if err := nftables.Check(family); err != nil {
+		log.Info("Choosing iptables mode, because this host cannot run nftables mode", zap.Error(err))
+		name = "iptables"
+	}
+	mode, _ := Lookup(name) // both are in the table
+	return mode
 }
 
 // Options are the settings of all modes. dataplane.Config describes them.

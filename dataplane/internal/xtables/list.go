@@ -89,13 +89,16 @@ func (p *Program) fill(ctx context.Context, c nftConn, chains map[Chain]Rules) e
 		case len(batch) > 1 && ctx.Err() == nil:
 			size = (len(batch) + 3) / 4
 			continue
-		case madeByNFT(err):
-			chains[batch[0]] = unreadable
 		default:
-			if exists, hasErr := c.has(batch[0]); exists || hasErr != nil {
+			// iptables 1.8.9 gives the same error for a missing chain as for one that nft has written to.
+			switch exists, hasErr := c.has(batch[0]); {
+			case hasErr != nil || (exists && !madeByNFT(err)):
 				return fmt.Errorf("listing %s: %w", batch[0], err)
+			case exists:
+				chains[batch[0]] = unreadable
+			default:
+				delete(chains, batch[0])
 			}
-			delete(chains, batch[0])
 		}
 		rest = rest[len(batch):]
 	}

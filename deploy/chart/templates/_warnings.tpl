@@ -2,7 +2,7 @@
 {{- define "switchyard.warnings" -}}
 {{- $config := include "switchyard.config" . | fromYaml }}
 {{- $mode := $config.mode | default "iptables" }}
-{{- /* IPVS mode masquerades by the section of iptables. */}}
+{{- /* IPVS and auto modes masquerade by the section of iptables. */}}
 {{- $used := ternary "nftables" "iptables" (eq $mode "nftables") }}
 {{- $unused := ternary "iptables" "nftables" (eq $mode "nftables") }}
 {{- range $field, $default := dict "masqueradeAll" "false" "masqueradeBit" "14" }}

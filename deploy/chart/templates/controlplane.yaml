@@ -74,6 +74,8 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: CPU_REQUEST
+              valueFrom: {resourceFieldRef: {resource: requests.cpu}}
           ports:
             - {name: grpc, containerPort: {{ $values.grpcPort }}, hostPort: {{ $values.grpcPort }}}
             - {name: http, containerPort: {{ $values.httpPort }}, hostPort: {{ $values.httpPort }}}

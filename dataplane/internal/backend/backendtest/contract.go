@@ -160,7 +160,7 @@ func (s Subject) readsBesideWrites(t *testing.T, family state.Family) {
 				for last := false; !last; {
 					last = written.Load()
 					if found, err := read(); err != nil || len(found) > 0 {
-						return fmt.Errorf("found %v, with the error %w", found, err)
+						return cmp.Or(err, fmt.Errorf("found %v", found))
 					}
 				}
 				return nil
