@@ -15,6 +15,7 @@ type figure string
 const (
 	changeIdle        figure = "change, idle"
 	changeUnderChurn  figure = "change, under churn"
+	worstUnderChurn   figure = "worst change, under churn"
 	syncTime          figure = "one change's sync"
 	coldStart         figure = "cold start"
 	cpuPerChange      figure = "CPU per change"
@@ -22,6 +23,24 @@ const (
 	firstPacket       figure = "added to a first packet"
 	establishedPacket figure = "added to an established packet"
 	flipBytes         figure = "bytes for one flip"
+)
+
+// Of a node in nftables mode alone. Each kind of change is one too.
+const (
+	changeBesideReaders figure = "change, beside audits and explain"
+	worstBesideReaders  figure = "worst change, beside audits and explain"
+	failedChecks        figure = "failed health checks"
+	explainTime         figure = "explain, under churn"
+	explainOne          figure = "explain of one Service"
+	nodeAddressChange   figure = "a new Node IP"
+	nodeZoneChange      figure = "a new zone label"
+	replicaStart        figure = "replica cold start"
+)
+
+// Of a fleet that is looked at.
+const (
+	statusTime   figure = "switchyard status"
+	overviewTime figure = "the page's overview"
 )
 
 // Of a fleet.
@@ -44,8 +63,9 @@ const (
 )
 
 var (
-	nodeFigures  = []figure{changeIdle, changeUnderChurn, syncTime, coldStart, cpuPerChange, peakMemory, firstPacket, establishedPacket, flipBytes}
-	fleetFigures = []figure{
+	nodeFigures   = []figure{changeIdle, changeUnderChurn, worstUnderChurn, syncTime, coldStart, cpuPerChange, peakMemory, firstPacket, establishedPacket, flipBytes}
+	readerFigures = []figure{changeBesideReaders, worstBesideReaders, failedChecks, explainTime, replicaStart, replicaMemory}
+	fleetFigures  = []figure{
 		achievedRate, propagationP50, propagationP99, deliveryCPU, replicaCores, replicaMemory, memoryPerAgent,
 		rolloutTail, rolloutCPU, rolloutBytes, allCold, allReconnect, watchCPU, broadcastP99, broadcastCPU,
 	}
@@ -65,14 +85,6 @@ func (f figures) set(name figure, value float64) { f[name] = measurement{Value: 
 // reached reports whether a figure was measured to its end, and is above zero.
 func (f figures) reached(name figure) bool { return f[name].Value > 0 && !f[name].AtLeast }
 
-// exact returns NaN, which meets no target, unless the figure was reached.
-func (f figures) exact(name figure) float64 {
-	if f.reached(name) {
-		return f[name].Value
-	}
-	return math.NaN()
-}
-
 // text returns a figure for a table.
 func (f figures) text(name figure) string {
 	if m, measured := f[name]; measured {
@@ -86,7 +98,7 @@ func (f figure) format(m measurement) string {
 	switch f {
 	case peakMemory, flipBytes, replicaMemory, memoryPerAgent, rolloutBytes:
 		value, units = m.Value, []string{" B", " kB", " MB", " GB"}
-	case achievedRate, replicaCores:
+	case achievedRate, replicaCores, failedChecks:
 		value, units = m.Value, []string{""}
 	}
 	for ; len(units) > 1 && math.Abs(value) >= 999.5; units = units[1:] {

@@ -25,6 +25,8 @@ const (
 	fleetChurnRate = 100
 	// verifiers is the number of simulated agents that keep and check the whole view.
 	verifiers = 5
+	// A fleet of more than mostCompared agents gets no rolling update and no references, to save time.
+	mostCompared = 5000
 )
 
 // crowd is one real replica, and simulated agents in this process.
@@ -60,14 +62,18 @@ func (c *testbed) measureFleet(ctx context.Context, agents int) (_ fleetResult, 
 	if f.replica, bundle, err = c.startSecureReplica(ctx); err != nil {
 		return result, err
 	}
-	for _, step := range []step{
+	steps := []step{
 		{allCold, func(ctx context.Context) error { return f.startCold(ctx, agents, bundle) }},
 		{propagationP99, f.underChurn},
 		{rolloutTail, f.rollOut},
 		{allReconnect, f.reconnect},
 		{broadcastP99, func(ctx context.Context) error { return c.measureBroadcast(ctx, agents, f.figures) }},
 		{watchCPU, func(ctx context.Context) error { return c.measureWatches(ctx, agents, f.figures) }},
-	} {
+	}
+	if agents > mostCompared {
+		steps = slices.DeleteFunc(steps, func(s step) bool { return s.first == rolloutTail || s.first == broadcastP99 || s.first == watchCPU })
+	}
+	for _, step := range steps {
 		limited, cancel := context.WithTimeout(ctx, c.limit+c.window)
 		err := step.run(limited)
 		capped := errors.Is(limited.Err(), context.DeadlineExceeded)
@@ -92,7 +98,7 @@ func (c *testbed) enrol(ctx context.Context, agents int) error {
 	c.tokens = append(c.tokens, make([]string, max(agents-enrolled, 0))...)
 	for n := enrolled; n < agents; n++ {
 		group.Go(func() (err error) {
-			meta := metav1.ObjectMeta{Name: simulated.NodeName(n), Labels: map[string]string{corev1.LabelTopologyZone: fmt.Sprint("zone-", n%3)}}
+			meta := simulatedNode(n)
 			if _, err = c.api.Client.CoreV1().Nodes().Create(ctx, &corev1.Node{ObjectMeta: meta}, metav1.CreateOptions{}); err == nil {
 				c.tokens[n], err = c.agentToken(ctx, meta.Name)
 			}
@@ -181,14 +187,14 @@ func (f *crowd) underChurn(ctx context.Context) error {
 
 // rollOut replaces each pod of one Service, one write after another.
 func (f *crowd) rollOut(ctx context.Context) error {
-	all := f.pods.back(newService("rolled"), f.rollout)
+	all := f.builder.back(newService("rolled"), f.rollout)
 	if err := errors.Join(f.api.Apply(ctx, all...), f.awaitWrites(ctx)); err != nil {
 		return err
 	}
 	s := script{Pace: pace{PerSecond: fleetChurnRate, AtOnce: 1}}
 	for _, slice := range slicesIn(all) {
 		for i := range slice.Endpoints {
-			slice.Endpoints[i] = f.pods.next()
+			slice.Endpoints[i] = f.builder.pod()
 			s.Slices = append(s.Slices, slice.DeepCopy())
 		}
 	}

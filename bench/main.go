@@ -20,10 +20,10 @@ import (
 )
 
 type options struct {
-	plan, dump, out, only string
-	include               []string
-	seed                  uint64
-	limit                 time.Duration
+	plan, dump, out, only, target string
+	include                       []string
+	seed                          uint64
+	limit                         time.Duration
 }
 
 func main() {
@@ -41,6 +41,7 @@ func main() {
 	flags.StringVar(&o.plan, "plan", "quick", "What to measure: "+strings.Join(slices.Sorted(maps.Keys(plans)), ", ")+".")
 	flags.StringVar(&o.dump, "dump", "", "Measure a node on the Services and EndpointSlices in this output of kubectl get -A -o yaml.")
 	flags.StringVar(&o.only, "only", "", "Run only the measurements whose titles match this regular expression.")
+	flags.StringVar(&o.target, "target", "", "Run only the measurements that the targets need whose titles match this regular expression.")
 	flags.StringVar(&o.out, "out", "bench/out", "The folder for results.json and the charts.")
 	flags.StringSliceVar(&o.include, "include", nil, "The results.json of other runs, to report with this one.")
 	flags.Uint64Var(&o.seed, "seed", 1, "The seed of the objects and of the changes to them.")
@@ -66,6 +67,9 @@ func run(ctx context.Context, o options) error {
 			err = fmt.Errorf("%s: %w", stage.workload.name, err)
 			break
 		}
+	}
+	if err == nil {
+		err = errors.Join(p.runViews(ctx, results), results.save(o.out))
 	}
 	results.print(os.Stdout)
 	fmt.Printf("\nThe results and charts are in %s.\n", o.out)

@@ -15,13 +15,18 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 
 	"github.com/switchyard-proxy/switchyard/internal/pause"
+	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 	"github.com/switchyard-proxy/switchyard/test/lab"
 	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
-// quietSpell is longer than kube-proxy's pause between syncs.
-const quietSpell = 1200 * time.Millisecond
+const (
+	// quietSpell is longer than either proxy's pause between syncs.
+	quietSpell  = 1200 * time.Millisecond
+	nodeZone    = "zone-0"
+	syncSeconds = "kubeproxy_sync_proxy_rules_duration_seconds"
+)
 
 var errLimit = errors.New("the time limit was reached")
 
@@ -30,15 +35,19 @@ type trial struct {
 	*testbed
 	node    *lab.Node
 	process *lab.Process
-	result  nodeResult
+	// replica and operator are nil for kube-proxy.
+	replica  *proxy.ControlPlane
+	operator pb.InspectClient
+	result   nodeResult
 
 	// The probed Service has one endpoint on the node, which is one of two pods in turn.
-	client  *lab.Host
 	target  lab.Target
 	service *objects.Service
 	backers [2]*lab.Pod
 	// hundred is a slice of so many endpoints.
 	hundred *discoveryv1.EndpointSlice
+	// quiet never changes.
+	quiet *objects.Service
 }
 
 func (c *testbed) measureNode(ctx context.Context, who contender) (_ nodeResult, err error) {
@@ -55,12 +64,19 @@ func (c *testbed) measureNode(ctx context.Context, who contender) (_ nodeResult,
 		return t.result, err
 	}
 	peak := watchMemory(ctx, t.process.PID())
-	steps := []step{
-		{coldStart, func(ctx context.Context) error { return t.awaitFirstSync(ctx, started) }},
-		{changeIdle, t.timeIdleChanges},
+	steps := []step{{coldStart, func(ctx context.Context) error { return t.awaitFirstSync(ctx, started) }}}
+	idle, underChurn := step{changeIdle, t.timeIdleChanges}, step{changeUnderChurn, t.timeChangesUnderChurn}
+	switch {
+	case t.churnRate == 0:
+		steps = append(steps, step{plainChange, t.timeEachKind})
+	case who == contender{Mode: proxy.NFTables}:
+		// The readers come early, since the first audit begins half a minute after the start.
+		steps = append(steps, underChurn, step{changeBesideReaders, t.timeChangesBesideReaders}, idle, step{plainChange, t.costEachKind})
+	default:
+		steps = append(steps, idle, underChurn)
 	}
-	if t.churnRate > 0 {
-		steps = append(steps, step{changeUnderChurn, t.timeChangesUnderChurn}, step{flipBytes, t.countBytes})
+	if t.packets {
+		steps = append(steps, step{flipBytes, t.countBytes})
 	}
 	for _, step := range steps {
 		// A proxy that is still busy with one step could not be measured at the next.
@@ -71,19 +87,25 @@ func (c *testbed) measureNode(ctx context.Context, who contender) (_ nodeResult,
 		} else if err != nil {
 			return t.result, fmt.Errorf("%s: %w\n%s", step.first, err, t.process.LogTail(10))
 		}
-		progress("  %s: %s", step.first, step.first.format(t.result.Figures[step.first]))
+		if step.first != plainChange { // each kind has been shown
+			progress("  %s: %s", step.first, step.first.format(t.result.Figures[step.first]))
+		}
 	}
 	t.result.Figures.set(peakMemory, float64(peak()))
+	if t.replica != nil {
+		_, replicaPeak := memory(t.replica.PID())
+		t.result.Figures.set(replicaMemory, float64(replicaPeak))
+	}
 	return t.result, nil
 }
 
 // retire ends the proxy. If that wrote its rules, the node is kept for timing packets.
 func (t *trial) retire() error {
-	if t.result.Figures.reached(coldStart) && t.churnRate > 0 {
+	if t.result.Figures.reached(coldStart) && t.packets {
 		if err := t.process.Kill(); err != nil {
 			return err
 		}
-		if t.client.Probe(t.target, time.Second).Server == "" {
+		if t.node.Probe(t.target, time.Second).Server == "" {
 			return errors.New("the proxy's rules have not outlived it")
 		}
 		t.kept = append(t.kept, t)
@@ -101,19 +123,10 @@ func (t *trial) prepare(ctx context.Context) (applied []objects.Object, err erro
 		}
 	}
 	t.service = newService("probed")
-	t.client, t.target = t.node.Host, t.service.Target(lab.IPv4)
-	if t.workload.probeCompany > 0 {
-		// The Local policy lets a connection find one endpoint among thousands, all of which still need rules.
-		t.target = t.service.NodePort().ExternalLocal().Targets(objects.NodePort, t.node.IP[lab.IPv4])[0]
-		if t.client, err = t.Lab.AddHost("client"); err != nil {
-			return nil, err
-		}
-	}
-	flipped := t.pods.back(newService("flipped"), endpointsPerSlice)
+	t.target, t.quiet = t.service.Target(lab.IPv4), newService("quiet")
+	flipped := t.builder.back(newService("flipped"), endpointsPerSlice)
 	t.hundred = slicesIn(flipped)[0]
-	// Source ranges make every packet of the node pass a filter.
-	guarded := t.pods.back(newService("guarded").LoadBalancer(lab.PodRange[lab.IPv4].String()), 1)
-	applied = slices.Concat(flipped, guarded, t.pods.back(t.service, t.workload.probeCompany), []objects.Object{t.probedSlice(), objects.Node(t.node, "zone-0")})
+	applied = slices.Concat(flipped, t.builder.back(t.quiet, endpointsPerService), []objects.Object{t.service, t.probedSlice(), objects.Node(t.node, nodeZone)})
 	return applied, t.api.Apply(ctx, applied...)
 }
 
@@ -132,13 +145,25 @@ func (t *trial) start(ctx context.Context, who contender) (started time.Time, er
 		t.process, err = proxy.StartKubeProxy(t.node, who.Mode, t.api.Kubeconfig, flags...)
 		return started, err
 	}
+	started = time.Now()
 	replica, bundle, err := t.startSecureReplica(ctx)
 	if err != nil {
 		return started, err
 	}
+	t.result.Figures.set(replicaStart, time.Since(started).Seconds())
+	t.replica = replica
+	if err := t.dialAsOperator(ctx, bundle); err != nil {
+		return started, err
+	}
+	if t.auditPeriod > 0 {
+		flags = append(flags, "--iptables-sync-period="+t.auditPeriod.String())
+	}
 	token, err := t.agentToken(ctx, t.node.Name)
 	tokenFile, caFile := filepath.Join(t.node.Dir, "token"), filepath.Join(t.node.Dir, "ca.crt")
 	if err := errors.Join(err, os.WriteFile(tokenFile, []byte(token), 0o600), os.WriteFile(caFile, bundle, 0o600)); err != nil {
+		return started, err
+	}
+	if err := t.collectGarbage(ctx); err != nil {
 		return started, err
 	}
 	started = time.Now()
@@ -167,13 +192,13 @@ func (t *trial) await(ctx context.Context, since time.Time, holds func() bool) (
 }
 
 func (t *trial) reachesBacker() bool {
-	return t.client.Probe(t.target, time.Second).Server == t.backers[0].Name
+	return t.node.Probe(t.target, time.Second).Server == t.backers[0].Name
 }
 
 // metric returns an IPv4 series that both proxies have, or 0.
 func (t *trial) metric(ctx context.Context, name string) float64 {
 	page, _ := t.node.GetOK(ctx, fmt.Sprintf("http://127.0.0.1:%d/metrics", proxy.MetricsPort))
-	match := regexp.MustCompile(`(?m)^kubeproxy_sync_proxy_rules_` + name + `\{ip_family="IPv4"\} (.*)$`).FindStringSubmatch(page)
+	match := regexp.MustCompile(`(?m)^` + name + `\{ip_family="IPv4"\} (.*)$`).FindStringSubmatch(page)
 	if match == nil {
 		return 0
 	}
@@ -181,12 +206,18 @@ func (t *trial) metric(ctx context.Context, name string) float64 {
 	return value
 }
 
+// hasSynced reports whether kube-proxy has written both families.
+func (t *trial) hasSynced(ctx context.Context) bool {
+	page, _ := t.node.GetOK(ctx, fmt.Sprintf("http://127.0.0.1:%d/metrics", proxy.MetricsPort))
+	return len(regexp.MustCompile(`(?m)^kubeproxy_sync_proxy_rules_last_timestamp_seconds\{.*\} [1-9]`).FindAllString(page, -1)) == len(lab.Families)
+}
+
 // awaitFirstSync asks the proxy as well, since one Service may work before all do.
 func (t *trial) awaitFirstSync(ctx context.Context, started time.Time) error {
 	took, err := t.await(ctx, started, func() bool {
 		time.Sleep(10 * time.Millisecond)
 		if t.result.Contender.Peer {
-			return t.metric(ctx, "last_timestamp_seconds") > 0 && t.reachesBacker()
+			return t.hasSynced(ctx) && t.reachesBacker()
 		}
 		// In the iptables modes, each scrape of the agent runs programs.
 		_, err := t.node.GetOK(ctx, fmt.Sprintf("http://127.0.0.1:%d/readyz", proxy.MetricsPort))
@@ -201,72 +232,6 @@ func (t *trial) record(name figure, seconds float64, err error) error {
 		t.result.Figures[name] = measurement{Value: t.limit.Seconds(), AtLeast: true}
 	} else if err == nil {
 		t.result.Figures.set(name, seconds)
-	}
-	return err
-}
-
-// timeChanges returns the median time from the start of an API write to the
-// first connection that reaches the new endpoint.
-func (t *trial) timeChanges(ctx context.Context, gap func() time.Duration) (float64, error) {
-	const leastSamples = 3
-	var samples []float64
-	for began := time.Now(); len(samples) < t.samples && (len(samples) < leastSamples || time.Since(began) < t.window); {
-		pause.For(ctx, gap())
-		slices.Reverse(t.backers[:])
-		slice, written := t.probedSlice(), make(chan error, 1)
-		since := time.Now()
-		go func() {
-			_, err := t.update(ctx, slice)
-			written <- err
-		}()
-		took, err := t.await(ctx, since, t.reachesBacker)
-		if err := errors.Join(<-written, err); err != nil {
-			return 0, err
-		}
-		samples = append(samples, took.Seconds())
-	}
-	return median(samples), nil
-}
-
-func (t *trial) timeIdleChanges(ctx context.Context) error {
-	// kube-proxy's second sync is a full one too, and would count against the first change.
-	if err := t.passOneChange(ctx); err != nil {
-		return err
-	}
-	pause.For(ctx, quietSpell)
-	total, count := t.metric(ctx, "duration_seconds_sum"), t.metric(ctx, "duration_seconds_count")
-	took, err := t.timeChanges(ctx, func() time.Duration { return quietSpell })
-	pause.For(ctx, quietSpell)
-	if syncs := t.metric(ctx, "duration_seconds_count") - count; syncs > 0 {
-		t.result.Figures.set(syncTime, (t.metric(ctx, "duration_seconds_sum")-total)/syncs)
-	}
-	return t.record(changeIdle, took, err)
-}
-
-func (t *trial) passOneChange(ctx context.Context) error {
-	slices.Reverse(t.backers[:])
-	w, err := t.update(ctx, t.probedSlice())
-	if err == nil {
-		_, err = t.await(ctx, w.Began, t.reachesBacker)
-	}
-	return err
-}
-
-func (t *trial) timeChangesUnderChurn(ctx context.Context) error {
-	var writes []write
-	cpu, err := cpuDuring(t.process.PID(), func() error {
-		stop := t.churn(ctx, t.churnRate)
-		took, err := t.timeChanges(ctx, func() time.Duration { return time.Duration((0.5 + t.random.Float64()) * float64(time.Second)) })
-		err = t.record(changeUnderChurn, took, err)
-		var churnErr error
-		if writes, churnErr = stop(); err == nil {
-			// Once this one shows, every change before it has been paid for.
-			err = t.passOneChange(ctx)
-		}
-		return errors.Join(err, churnErr)
-	})
-	if err == nil {
-		t.result.Figures.set(cpuPerChange, cpu.Seconds()/float64(len(writes)))
 	}
 	return err
 }

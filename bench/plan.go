@@ -16,20 +16,24 @@ import (
 // plan is what one run measures, and how patiently.
 type plan struct {
 	stages []stage
+	views  []fleetView
 	// limit is how long a proxy gets for any one step.
 	limit time.Duration
-	// samples is the most changes that are timed for one figure, and window about
-	// how long that may take.
+	// samples is how often a change is made for a figure of an idle node, and window about
+	// how long any figure may take.
 	samples int
 	window  time.Duration
 	// churnRate is the changes a second to other Services, for a node's figures under churn.
-	// Without any, a node is measured only at its start and while idle.
+	// Without any, only a node's start and its syncs are timed.
 	churnRate rate.Limit
 	// rollout is the number of pods in the rolling update.
 	rollout int
+	// auditPeriod, if set, replaces the agent's sync period.
+	auditPeriod time.Duration
 
 	seed uint64
-	only *regexp.Regexp
+	// chosen says whether to run the measurement that has a title.
+	chosen func(title string) bool
 }
 
 // stage is what is measured on one workload.
@@ -37,6 +41,10 @@ type stage struct {
 	workload   workload
 	contenders []contender
 	fleets     []int // numbers of simulated agents, rising
+	// kinds are further kinds of change, whose cost counts the replica too.
+	kinds []kind
+	// packets also has the cost of packets, and of the stream's bytes, measured.
+	packets bool
 }
 
 // step measures some figures, and is known by the first.
@@ -63,40 +71,51 @@ func (c contender) String() string {
 	return "kube-proxy " + string(c.Mode)
 }
 
-func contenders(modes ...proxy.Mode) (all []contender) {
-	for _, mode := range modes {
-		all = append(all, contender{Mode: mode}, contender{Peer: true, Mode: mode}, contender{Peer: true, Mode: mode, Eager: true})
-	}
-	return all
-}
+func ours(mode proxy.Mode) contender  { return contender{Mode: mode} }
+func peers(mode proxy.Mode) contender { return contender{Peer: true, Mode: mode} }
 
 var (
-	everyone = contenders(proxy.NFTables, proxy.IPTablesNFT, proxy.IPTablesLegacy)
+	small, large, largest = mix(1000), mix(10000), mix(50000)
+	limits                = atTheLimits(100, 10000)
+	twoSizes              = workload{name: "two large Services", build: mix(100).build}
+	emulated              = workload{name: "mix of 500, emulated", build: mix(500).build}
 
-	small, large = uniform(1000), uniform(10000)
-	emulated     = workload{name: "500 Services, emulated", build: uniform(500).build}
+	ofHundreds, ofThousands = endpointOf(500), endpointOf(50000)
+	// The benchmark needs a socket for each agent, and machines often allow a process 20,000.
+	smallView, largeView = fleetView{5000, 5000}, fleetView{65000, 19000}
+
+	nftables = ours(proxy.NFTables)
+	// Without its pause, iptables-legacy is kube-proxy's quickest mode on every workload here.
+	quickestPeer = contender{Peer: true, Mode: proxy.IPTablesLegacy, Eager: true}
+	ourModes     = []contender{nftables, ours(proxy.IPTablesNFT), ours(proxy.IPTablesLegacy)}
+	peerModes    = []contender{peers(proxy.NFTables), peers(proxy.IPTablesNFT), peers(proxy.IPTablesLegacy), quickestPeer}
 
 	plans = map[string]plan{
 		"tiny": {
-			limit: 2 * time.Minute, samples: 1, window: time.Second, churnRate: 20, rollout: 10,
-			stages: []stage{{uniform(10), contenders(proxy.NFTables)[:2], []int{10}}},
+			limit: 2 * time.Minute, samples: 1, window: time.Second, churnRate: 20, rollout: 10, auditPeriod: time.Second,
+			stages: []stage{{workload: mix(10), contenders: []contender{nftables, peers(proxy.NFTables)}, fleets: []int{10}, packets: true}},
+			views:  []fleetView{{20, 10}},
 		},
 		"quick": {
-			limit: time.Minute, samples: 5, window: 6 * time.Second, churnRate: 20, rollout: 200,
-			stages: []stage{{small, everyone, []int{1000}}},
+			limit: time.Minute, samples: 5, window: 6 * time.Second, churnRate: 20, rollout: 200, auditPeriod: 5 * time.Second,
+			stages: []stage{{workload: small, contenders: slices.Concat(ourModes, peerModes), fleets: []int{1000}, packets: true}},
 		},
 		"full": {
-			limit: 5 * time.Minute, samples: 15, window: 20 * time.Second, churnRate: 20, rollout: 1000,
+			limit: 4 * time.Minute, samples: 5, window: 15 * time.Second, churnRate: 20, rollout: 1000,
 			stages: []stage{
-				{small, everyone, []int{5000}},
-				{oneHuge(5000), everyone, nil},
-				{large, everyone, []int{1000, 5000, 15000}},
+				{workload: small, contenders: slices.Concat(ourModes, peerModes), packets: true},
+				{workload: twoSizes, contenders: []contender{nftables}, kinds: []kind{ofHundreds, ofThousands}},
+				{workload: limits, contenders: []contender{nftables}},
+				// At this size kube-proxy's other modes do not finish starting within the limit.
+				{workload: large, contenders: append(slices.Clip(ourModes), peers(proxy.IPTablesLegacy)), fleets: []int{5000, 15000}},
+				{workload: largest, contenders: []contender{nftables}},
 			},
+			views: []fleetView{smallView, largeView},
 		},
 		// This one is for scripts/with-ipvs-kernel, where churn and packets would measure the emulator.
 		"emulated": {
-			limit: 20 * time.Minute, samples: 5, window: time.Minute,
-			stages: []stage{{emulated, contenders(proxy.IPVS), nil}},
+			limit:  20 * time.Minute,
+			stages: []stage{{workload: emulated, contenders: []contender{ours(proxy.IPVS), peers(proxy.IPVS)}}},
 		},
 	}
 )
@@ -111,32 +130,56 @@ func choosePlan(o options) (plan, error) {
 		if err != nil {
 			return p, fmt.Errorf("--dump: %w", err)
 		}
-		p.stages = []stage{{w, p.stages[0].contenders, nil}}
+		p.stages, p.views = []stage{{workload: w, contenders: p.stages[0].contenders, packets: p.stages[0].packets}}, nil
 	}
-	var err error
-	if p.only, err = regexp.Compile(o.only); err != nil {
+	only, err := regexp.Compile(o.only)
+	if err != nil {
 		return p, fmt.Errorf("--only: %w", err)
 	}
+	needed, err := neededFor(o.target)
+	if err != nil {
+		return p, fmt.Errorf("--target: %w", err)
+	}
+	p.chosen = func(title string) bool { return only.MatchString(title) && (o.target == "" || needed[title]) }
 	p.seed, p.limit = o.seed, cmp.Or(o.limit, p.limit)
 	return p, nil
 }
 
+func nodeTitle(workload string, c contender) string { return fmt.Sprintf("%s: %s", workload, c) }
+
+func fleetTitle(workload string, agents int) string {
+	return fmt.Sprintf("%s: %d simulated agents", workload, agents)
+}
+
+func (p plan) runViews(ctx context.Context, results *results) error {
+	for _, v := range p.views {
+		if !p.chosen(v.title()) {
+			continue
+		}
+		progress("%s", v.title())
+		result, err := p.measureView(ctx, v)
+		if results.Views = append(results.Views, result); err != nil {
+			return fmt.Errorf("%s: %w", v.title(), err)
+		}
+	}
+	return nil
+}
+
 func (p plan) runStage(ctx context.Context, s stage, results *results) error {
-	nodeTitle := func(c contender) string { return fmt.Sprintf("%s: %s", s.workload.name, c) }
-	fleetTitle := func(agents int) string { return fmt.Sprintf("%s: %d simulated agents", s.workload.name, agents) }
-	contenders := slices.DeleteFunc(slices.Clone(s.contenders), func(c contender) bool { return !p.only.MatchString(nodeTitle(c)) })
-	fleets := slices.DeleteFunc(slices.Clone(s.fleets), func(agents int) bool { return !p.only.MatchString(fleetTitle(agents)) })
+	name := s.workload.name
+	contenders := slices.DeleteFunc(slices.Clone(s.contenders), func(c contender) bool { return !p.chosen(nodeTitle(name, c)) })
+	fleets := slices.DeleteFunc(slices.Clone(s.fleets), func(agents int) bool { return !p.chosen(fleetTitle(name, agents)) })
 	if len(contenders)+len(fleets) == 0 {
 		return nil
 	}
 	progress("%s: loading an API server", s.workload.name)
-	c, err := newTestbed(ctx, p, s.workload)
+	c, err := newTestbed(ctx, p, s)
 	if err != nil {
 		return err
 	}
 	defer c.Lab.Close()
 	for _, who := range contenders {
-		progress("%s", nodeTitle(who))
+		progress("%s", nodeTitle(name, who))
 		result, err := c.measureNode(ctx, who)
 		if err != nil {
 			return fmt.Errorf("%s: %w", who, err)
@@ -147,7 +190,7 @@ func (p plan) runStage(ctx context.Context, s stage, results *results) error {
 		return fmt.Errorf("%s: %w", firstPacket, err)
 	}
 	for _, agents := range fleets {
-		progress("%s", fleetTitle(agents))
+		progress("%s", fleetTitle(name, agents))
 		result, err := c.measureFleet(ctx, agents)
 		if results.Fleets = append(results.Fleets, result); err != nil {
 			return fmt.Errorf("%d simulated agents: %w", agents, err)

@@ -4,7 +4,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -12,7 +11,6 @@ import (
 	"runtime"
 	"slices"
 	"strings"
-	"text/tabwriter"
 
 	"golang.org/x/sys/unix"
 
@@ -27,6 +25,7 @@ type results struct {
 	Included []string      `json:"included,omitempty"`
 	Nodes    []nodeResult  `json:"nodes"`
 	Fleets   []fleetResult `json:"fleets"`
+	Views    []viewResult  `json:"fleetViews,omitempty"`
 }
 
 type nodeResult struct {
@@ -39,6 +38,27 @@ type fleetResult struct {
 	Workload string  `json:"workload"`
 	Agents   int     `json:"simulatedAgents"`
 	Figures  figures `json:"figures"`
+}
+
+type viewResult struct {
+	Nodes   int     `json:"nodes"`
+	Agents  int     `json:"simulatedAgents"`
+	Figures figures `json:"figures"`
+}
+
+// byTitle returns the figures of each measurement that was run.
+func (r *results) byTitle() map[string]figures {
+	all := map[string]figures{}
+	for _, n := range r.Nodes {
+		all[nodeTitle(n.Workload, n.Contender)] = n.Figures
+	}
+	for _, f := range r.Fleets {
+		all[fleetTitle(f.Workload, f.Agents)] = f.Figures
+	}
+	for _, v := range r.Views {
+		all[fleetView{v.Nodes, v.Agents}.title()] = v.Figures
+	}
+	return all
 }
 
 func newResults(seed uint64) *results {
@@ -75,7 +95,7 @@ func (r *results) include(path string) error {
 		return fmt.Errorf("%s: %w", path, err)
 	}
 	r.Included = append(append(r.Included, other.Included...), strings.Join(other.workloads(), ", ")+": "+other.origin())
-	r.Nodes, r.Fleets = append(r.Nodes, other.Nodes...), append(r.Fleets, other.Fleets...)
+	r.Nodes, r.Fleets, r.Views = append(r.Nodes, other.Nodes...), append(r.Fleets, other.Fleets...), append(r.Views, other.Views...)
 	return nil
 }
 
@@ -113,50 +133,4 @@ func figuresOf(nodes []nodeResult) []figure {
 	return slices.DeleteFunc(slices.Clone(nodeFigures), func(name figure) bool {
 		return !slices.ContainsFunc(nodes, func(n nodeResult) bool { return n.Figures[name] != measurement{} })
 	})
-}
-
-// print writes Markdown tables that also line up as plain text.
-func (r *results) print(w io.Writer) {
-	fmt.Fprintf(w, "\n%s\n", strings.Join(slices.Insert(slices.Clone(r.Included), 0, r.origin()), "\n"))
-	for _, workload := range r.workloads() {
-		nodes, rows := r.nodesOf(workload), [][]string{{workload}}
-		names := figuresOf(nodes)
-		for _, name := range names {
-			rows[0] = append(rows[0], string(name))
-		}
-		for _, node := range nodes {
-			row := []string{node.Contender.String()}
-			for _, name := range names {
-				row = append(row, node.Figures.text(name))
-			}
-			rows = append(rows, row)
-		}
-		printTable(w, rows)
-	}
-	rows := [][]string{{"one replica"}}
-	for _, name := range fleetFigures {
-		rows = append(rows, []string{string(name)})
-	}
-	for _, fleet := range r.Fleets {
-		rows[0] = append(rows[0], fmt.Sprintf("%d simulated agents, %s", fleet.Agents, fleet.Workload))
-		for i, name := range fleetFigures {
-			rows[i+1] = append(rows[i+1], fleet.Figures.text(name))
-		}
-	}
-	if len(r.Fleets) > 0 {
-		printTable(w, rows)
-		fmt.Fprintln(w, "\nPropagation includes the API write, and a broadcast has none. Watches and broadcasts get one change at a time.")
-	}
-	if verdicts := r.judge(); len(verdicts) > 0 {
-		printTable(w, slices.Insert(verdicts, 0, []string{"target", "at", "wanted", "measured", "verdict"}))
-	}
-}
-
-func printTable(w io.Writer, rows [][]string) {
-	table := tabwriter.NewWriter(w, 0, 0, 1, ' ', 0)
-	fmt.Fprintln(table)
-	for _, row := range slices.Insert(rows, 1, slices.Repeat([]string{"---"}, len(rows[0]))) {
-		fmt.Fprintf(table, "| %s\t|\n", strings.Join(row, "\t| "))
-	}
-	_ = table.Flush()
 }

@@ -2,127 +2,100 @@ package main
 
 import (
 	"fmt"
-	"math"
 	"slices"
 
 	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
-// nodeTarget is how many times lower than kube-proxy's a figure should be, by workload.
-type nodeTarget struct {
-	mode   proxy.Mode
-	figure figure
-	ratios map[string]float64
+func onNode(w workload, name figure, who ...contender) reading {
+	r := reading{figure: name}
+	for _, c := range who {
+		r.titles = append(r.titles, nodeTitle(w.name, c))
+	}
+	return r
 }
 
-func at(smallRatio, largeRatio float64) map[string]float64 {
-	return map[string]float64{small.name: smallRatio, large.name: largeRatio}
+func inFleet(agents int, name figure) reading {
+	return reading{titles: []string{fleetTitle(large.name, agents)}, figure: name}
 }
 
-// nftables mode is held against kube-proxy's best figure in any mode, and the
-// others against its best in the same mode. Best is with or without its pause.
-var nodeTargets = []nodeTarget{
-	{proxy.NFTables, changeIdle, at(10, 100)},
-	{proxy.NFTables, changeUnderChurn, at(15, 100)},
-	{proxy.NFTables, coldStart, at(3, 10)},
-	{proxy.NFTables, peakMemory, at(3, 8)},
-	{proxy.NFTables, cpuPerChange, at(5, 10)},
-	{proxy.NFTables, firstPacket, at(1, 1)},
-	{proxy.NFTables, flipBytes, at(40, 40)},
-	{proxy.IPTablesNFT, changeIdle, at(4, 5)},
-	{proxy.IPTablesNFT, coldStart, at(5, 5)},
-	{proxy.IPTablesNFT, firstPacket, at(1, 3)},
-	{proxy.IPTablesLegacy, changeIdle, at(4, 5)},
-	{proxy.IPTablesLegacy, coldStart, at(5, 5)},
-	{proxy.IPTablesLegacy, firstPacket, at(1, 3)},
-	{proxy.IPVS, syncTime, map[string]float64{emulated.name: 20}},
+func one(title string, b bound, over, under reading) target {
+	return target{title, b, []ratio{{over, under}}}
 }
 
-// judge returns a row for each target that the results bear on.
-func (r *results) judge() (rows [][]string) {
-	for _, target := range nodeTargets {
-		for _, workload := range r.workloads() {
-			if row := target.judge(workload, r.nodesOf(workload)); row != nil {
-				rows = append(rows, row)
-			}
+func targets() []target {
+	return slices.Concat(nftablesTargets(), iptablesTargets(proxy.IPTablesNFT), iptablesTargets(proxy.IPTablesLegacy), ipvsTargets(), fleetTargets())
+}
+
+// nftablesTargets hold that mode against kube-proxy's best figure in any mode, and against itself.
+func nftablesTargets() (all []target) {
+	against := func(w workload, times float64, ourFigure, theirFigure figure) target {
+		title := fmt.Sprintf("nftables, %s: %s, against kube-proxy", w.name, ourFigure)
+		return one(title, atLeast(times), onNode(w, theirFigure, peerModes...), onNode(w, ourFigure, nftables))
+	}
+	all = []target{
+		against(large, 300, changeBesideReaders, changeUnderChurn),
+		against(large, 100, worstBesideReaders, worstUnderChurn),
+		against(large, 15, coldStart, coldStart),
+		against(large, 10, peakMemory, peakMemory),
+		against(large, 10, cpuPerChange, cpuPerChange),
+		against(small, 1, firstPacket, firstPacket),
+		against(small, 40, flipBytes, flipBytes),
+		one("nftables, a Service at the limits: worst change, against the median", atMost(10),
+			onNode(limits, worstBesideReaders, nftables), onNode(limits, changeBesideReaders, nftables)),
+		one("nftables, a Service at the limits: failed health checks", bound{atMost: true}, onNode(limits, failedChecks, nftables), reading{constant: 1}),
+	}
+	for _, w := range []workload{small, large, largest} {
+		t := target{title: fmt.Sprintf("nftables, %s: CPU of each kind and of explain, against one endpoint", w.name), bound: atMost(5)}
+		for _, name := range append(kindNames(), explainOne) {
+			t.ratios = append(t.ratios, ratio{onNode(w, name, nftables), onNode(w, plainChange, nftables)})
 		}
+		all = append(all, t)
 	}
-	return append(rows, r.judgeFleets()...)
+	all = append(all, one("nftables: CPU of one endpoint of 50000, against one of 500", atMost(2),
+		onNode(twoSizes, ofThousands.name, nftables), onNode(twoSizes, ofHundreds.name, nftables)))
+	for _, name := range []figure{coldStart, peakMemory, replicaStart, replicaMemory} {
+		all = append(all, one(fmt.Sprintf("nftables, %s: %s, against %s", largest.name, name, large.name), atMost(6),
+			onNode(largest, name, nftables), onNode(large, name, nftables)))
+	}
+	return all
 }
 
-func verdict(holds bool) string { return map[bool]string{true: "holds", false: "MISSED"}[holds] }
-
-func (t nodeTarget) judge(workload string, nodes []nodeResult) []string {
-	own := slices.IndexFunc(nodes, func(n nodeResult) bool { return n.Contender == contender{Mode: t.mode} })
-	peers := slices.DeleteFunc(slices.Clone(nodes), func(n nodeResult) bool {
-		return !n.Contender.Peer || (t.mode != proxy.NFTables && n.Contender.Mode != t.mode)
-	})
-	wanted, applies := t.ratios[workload]
-	if !applies || own < 0 || len(peers) == 0 {
-		return nil
+// iptablesTargets hold a variant against kube-proxy in the same one, with its defaults.
+func iptablesTargets(mode proxy.Mode) []target {
+	against := func(w workload, times float64, name figure) target {
+		return one(fmt.Sprintf("%s, %s: %s, against kube-proxy", mode, w.name, name), atLeast(times), onNode(w, name, peers(mode)), onNode(w, name, ours(mode)))
 	}
-	title := fmt.Sprintf("%s: %s", t.mode, t.figure)
-	row := func(measured, verdict string) []string {
-		return []string{title, workload, significant(wanted) + "x lower", measured, verdict}
+	return []target{
+		against(small, 1, cpuPerChange), against(small, 2, changeUnderChurn),
+		against(large, 1, cpuPerChange), against(large, 2, changeUnderChurn),
+		one(fmt.Sprintf("%s, %s: change, idle, against its sync", mode, small.name), atMost(1.5), onNode(small, changeIdle, ours(mode)), onNode(small, syncTime, ours(mode))),
+		against(small, 5, coldStart),
+		one(fmt.Sprintf("%s, %s: cold start, against %s", mode, large.name, small.name), atMost(20), onNode(large, coldStart, ours(mode)), onNode(small, coldStart, ours(mode))),
+		against(small, 1, firstPacket),
 	}
-	ours, measured := nodes[own].Figures[t.figure]
-	if !measured || ours.AtLeast {
-		return row("not reached", verdict(false))
-	}
-	var best *measurement
-	for _, peer := range peers {
-		// The memory of a proxy that never got going says nothing of its peak.
-		if m, measured := peer.Figures[t.figure]; measured && (!m.AtLeast || t.figure != peakMemory) && (best == nil || m.Value < best.Value) {
-			best = &m
-		}
-	}
-	if best == nil {
-		return row("kube-proxy did not get that far", "not judged")
-	}
-	// A first packet's cost is a difference, which noise can take below zero.
-	if ours.Value <= 0 || best.Value <= 0 {
-		return row("lost in the noise", "not judged")
-	}
-	ratio := best.Value / ours.Value
-	return row(map[bool]string{true: "over "}[best.AtLeast]+significant(ratio)+"x", verdict(ratio >= wanted))
 }
 
-func (r *results) judgeFleets() (rows [][]string) {
-	find := func(w workload, agents int) figures {
-		for _, fleet := range r.Fleets {
-			if fleet.Workload == w.name && fleet.Agents == agents {
-				return fleet.Figures
-			}
-		}
-		return nil
+func ipvsTargets() []target {
+	t := target{title: fmt.Sprintf("ipvs, %s: sync of each kind, against kube-proxy", emulated.name), bound: atLeast(20)}
+	for _, name := range kindNames() {
+		t.ratios = append(t.ratios, ratio{onNode(emulated, name, peers(proxy.IPVS)), onNode(emulated, name, ours(proxy.IPVS))})
 	}
-	if f := find(large, 5000); f != nil {
-		check := func(title, wanted string, value float64, unit string, holds func(float64) bool) {
-			measured := significant(value) + unit
-			if math.IsNaN(value) {
-				measured = "not reached"
-			}
-			rows = append(rows, []string{title, "5000 simulated agents", wanted, measured, verdict(holds(value))})
-		}
-		check("changes a second that were made", "100", f.exact(achievedRate), "", atLeast(0.95*fleetChurnRate))
-		check("CPU per change delivered, against direct watches", "20x lower", f.exact(watchCPU)/f.exact(deliveryCPU), "x", atLeast(20))
-		check("p99 propagation, against a bare broadcast", "within 3x", f.exact(propagationP99)/f.exact(broadcastP99), "x", atMost(3))
-		check("replica peak memory", "under 1 GiB", f.exact(replicaMemory)/(1<<30), " GiB", atMost(1))
-		if fewer := find(small, 5000); fewer != nil {
-			check("memory per agent, with ten times the Services", "within 1.25x", f.exact(memoryPerAgent)/fewer.exact(memoryPerAgent), "x", atMost(1.25))
-		}
-	}
-	// The last figure of a fleet's own is set only once every agent's view has been checked.
-	if f := find(large, 15000); f != nil {
-		converged := f.reached(allReconnect)
-		rows = append(rows, []string{"all converge on one replica", "15000 simulated agents", "all", map[bool]string{true: "all", false: "not all"}[converged], verdict(converged)})
-	}
-	return rows
+	return []target{t}
 }
 
-func atLeast(limit float64) func(float64) bool {
-	return func(value float64) bool { return value >= limit }
-}
-func atMost(limit float64) func(float64) bool {
-	return func(value float64) bool { return value <= limit }
+func fleetTargets() []target {
+	all := []target{
+		one("5000 agents: changes a second that were made", bound{limit: 0.95 * fleetChurnRate}, inFleet(5000, achievedRate), reading{constant: 1}),
+		one("5000 agents: p99 propagation, against a bare broadcast", atMost(3), inFleet(5000, propagationP99), inFleet(5000, broadcastP99)),
+		one("5000 agents: CPU per change delivered, against direct watches", atLeast(20), inFleet(5000, watchCPU), inFleet(5000, deliveryCPU)),
+		one("5000 agents: replica peak memory", bound{1, true, " GiB"}, inFleet(5000, replicaMemory), reading{constant: 1 << 30}),
+		// That figure is set only once every agent's view has been checked.
+		one("15000 agents: reconnecting, against 5000", atMost(4), inFleet(15000, allReconnect), inFleet(5000, allReconnect)),
+	}
+	for _, name := range []figure{statusTime, overviewTime} {
+		in := func(v fleetView) reading { return reading{titles: []string{v.title()}, figure: name} }
+		all = append(all, one(fmt.Sprintf("%d Nodes: %s, against %d", largeView.nodes, name, smallView.nodes), atMost(15), in(largeView), in(smallView)))
+	}
+	return all
 }

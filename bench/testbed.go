@@ -11,43 +11,67 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/switchyard-proxy/switchyard/internal/trust"
+	"github.com/switchyard-proxy/switchyard/test/lab"
 	"github.com/switchyard-proxy/switchyard/test/lab/apiserver"
 	"github.com/switchyard-proxy/switchyard/test/lab/cluster"
 	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
-const ownNamespace = "kube-system"
+const (
+	ownNamespace = "kube-system"
+	// mostChurned keeps this process small, so that its garbage collections delay no probe.
+	mostChurned = 2000
+)
 
 // testbed is a cluster whose API server holds one workload.
 type testbed struct {
 	*cluster.Cluster
 	plan
-	workload workload
-	api      *apiserver.Server
-	pods     pods
-	random   *rand.Rand
+	stage
+	api     *apiserver.Server
+	builder *builder
+	random  *rand.Rand
 	// churnable are the slices that background changes go to.
 	churnable []*discoveryv1.EndpointSlice
 	flipped   map[*discoveryv1.EndpointSlice]bool
-	tokens    []string // of the simulated agents so far
-	kept      []*trial // those whose nodes wait to have first packets timed
+	// toggles make each kind of change, and ownToggles those of the stage.
+	toggles, ownToggles []*toggle
+	tokens              []string // of the simulated agents so far
+	kept                []*trial // those whose nodes wait to have first packets timed
 }
 
-func newTestbed(ctx context.Context, p plan, w workload) (_ *testbed, err error) {
-	c := &testbed{plan: p, workload: w, flipped: map[*discoveryv1.EndpointSlice]bool{}, random: rand.New(rand.NewPCG(p.seed, 0))}
-	// In a real cluster the API server would have cores of its own to collect garbage on.
-	if c.Cluster, err = cluster.Start(ctx, apiserver.Source("GOGC=400", "GOMEMLIMIT=6GiB")); err != nil {
+func newTestbed(ctx context.Context, p plan, s stage) (_ *testbed, err error) {
+	c := &testbed{
+		plan: p, stage: s, flipped: map[*discoveryv1.EndpointSlice]bool{},
+		random: rand.New(rand.NewPCG(p.seed, 0)), builder: &builder{random: rand.New(rand.NewPCG(p.seed, 1))},
+	}
+	if c.Cluster, err = cluster.Start(ctx, startAPIServer); err != nil {
 		return nil, err
 	}
 	c.api = c.Store.(*apiserver.Server)
-	all := w.build(&c.pods)
+	all := s.workload.build(c.builder)
 	c.churnable = slices.DeleteFunc(slicesIn(all), lacksEndpoints)
 	c.random.Shuffle(len(c.churnable), func(i, j int) { c.churnable[i], c.churnable[j] = c.churnable[j], c.churnable[i] })
-	if err := c.api.Apply(ctx, all...); err != nil {
+	c.churnable = slices.Clone(c.churnable[:min(len(c.churnable), mostChurned)])
+	c.toggles, c.ownToggles = c.builder.toggles("kind", kinds), c.builder.toggles("own-kind", s.kinds)
+	for _, t := range slices.Concat(c.toggles, c.ownToggles) {
+		all = append(all, t.initial()...)
+	}
+	if err := c.api.Create(ctx, append(all, c.builder.still...)...); err != nil {
 		return nil, errors.Join(err, c.Lab.Close())
 	}
 	return c, nil
+}
+
+func startAPIServer(ctx context.Context, l *lab.Lab) (objects.Store, error) {
+	host, err := l.AddHost("api-server")
+	if err != nil {
+		return nil, err
+	}
+	// In a real cluster the API server would have cores of its own to collect garbage on.
+	host.Env = []string{"GOGC=400", "GOMEMLIMIT=8GiB"}
+	return apiserver.Start(ctx, host, "--service-node-port-range="+nodePortRange)
 }
 
 // removeHosts leaves only the API server and the nodes that are kept.

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -26,38 +27,40 @@ const (
 	endpointsPerSlice = 100
 	// podNodes is the number of nodes over which pods are spread.
 	podNodes = 1000
+	// The usual range of NodePorts is too small for the largest mix.
+	firstNodePort = 12000
+	nodePortRange = "12000-32767"
 )
 
 // workload is the objects that a cluster holds while it is measured.
 type workload struct {
 	name string
 	// build returns Services and slices. Their pods do not exist.
-	build func(*pods) []objects.Object
-	// probeCompany is the number of such pods in the Service whose changes are timed.
-	probeCompany int
-}
-
-func uniform(services int) workload {
-	return workload{name: fmt.Sprintf("%d Services", services), build: func(p *pods) (all []objects.Object) {
-		for i := range services {
-			all = append(all, p.back(newService(fmt.Sprint("service-", i)), endpointsPerService)...)
-		}
-		return all
-	}}
-}
-
-func oneHuge(endpoints int) workload {
-	return workload{name: fmt.Sprintf("one Service of %d", endpoints), build: uniform(20).build, probeCompany: endpoints - 1}
+	build func(*builder) []objects.Object
+	// explained names the Service that explain is asked about; by default it is the probed one.
+	explained string
 }
 
 func newService(name string) *objects.Service { return objects.NewService(name).Families(lab.IPv4) }
 
-// pods makes up endpoints, as full as the EndpointSlice controller writes them.
-type pods struct{ made uint32 }
+// builder makes up objects. Its seed fixes them all.
+type builder struct {
+	random          *rand.Rand
+	pods, nodePorts uint32
+	// still has objects of the workload that churn leaves alone.
+	still []objects.Object
+}
 
-func (p *pods) next() discoveryv1.Endpoint {
-	p.made++
-	n := p.made
+// nodePort returns a number from nodePortRange that no other Service has.
+func (b *builder) nodePort() int32 {
+	b.nodePorts++
+	return firstNodePort + int32(b.nodePorts)
+}
+
+// pod returns an endpoint, as full as the EndpointSlice controller writes one.
+func (b *builder) pod() discoveryv1.Endpoint {
+	b.pods++
+	n := b.pods
 	return discoveryv1.Endpoint{
 		Addresses:  []string{netip.AddrFrom4([4]byte{10, 128 + byte(n>>16), byte(n >> 8), byte(n)}).String()},
 		Conditions: discoveryv1.EndpointConditions{Ready: new(true), Serving: new(true), Terminating: new(false)},
@@ -70,15 +73,23 @@ func (p *pods) next() discoveryv1.Endpoint {
 	}
 }
 
-// back returns a Service, and slices with so many pods.
-func (p *pods) back(service *objects.Service, count int) []objects.Object {
+// back returns a Service, and slices with so many pods in each of its families.
+func (b *builder) back(service *objects.Service, count int) []objects.Object {
 	all := []objects.Object{service}
 	for group := 0; count > 0; group++ {
 		slice := service.Slice(fmt.Sprint(group), lab.IPv4)
 		for ; count > 0 && len(slice.Endpoints) < endpointsPerSlice; count-- {
-			slice.Endpoints = append(slice.Endpoints, p.next())
+			slice.Endpoints = append(slice.Endpoints, b.pod())
 		}
 		all = append(all, slice)
+		if len(service.Spec.IPFamilies) > 1 {
+			twin := service.Slice(fmt.Sprint(group), lab.IPv6)
+			for _, endpoint := range slice.DeepCopy().Endpoints {
+				endpoint.Addresses[0] = netip.MustParseAddr("fd00:128::" + endpoint.Addresses[0]).String()
+				twin.Endpoints = append(twin.Endpoints, endpoint)
+			}
+			all = append(all, twin)
+		}
 	}
 	return all
 }
@@ -102,7 +113,7 @@ func fromDump(path string) (workload, error) {
 	if len(slices.DeleteFunc(slicesIn(all), lacksEndpoints)) == 0 {
 		return workload{}, errors.New("it has no EndpointSlice with endpoints: make it with kubectl get services,endpointslices -A -o yaml")
 	}
-	return workload{name: filepath.Base(path), build: func(*pods) []objects.Object { return all }}, nil
+	return workload{name: filepath.Base(path), build: func(*builder) []objects.Object { return all }}, nil
 }
 
 func lacksEndpoints(slice *discoveryv1.EndpointSlice) bool {

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -69,7 +70,13 @@ func (c *testbed) unflip(ctx context.Context) error {
 		}
 	}
 	clear(c.flipped)
-	return c.api.Apply(ctx, restored...)
+	err := c.api.Apply(ctx, restored...)
+	for _, t := range c.toggles {
+		if t.at != 0 {
+			err = errors.Join(err, t.change(ctx, c.api))
+		}
+	}
+	return err
 }
 
 // pace is how quickly writes are made.
@@ -107,26 +114,26 @@ func (p pace) writeAll(ctx context.Context, client kubernetes.Interface, next fu
 	return writes, err
 }
 
-// churn flips endpoints at a steady rate, until the function that it returns is called.
-func (c *testbed) churn(ctx context.Context, perSecond rate.Limit) (stop func() ([]write, error)) {
-	var (
-		writes []write
-		writer errgroup.Group
-	)
+// churn changes other Services at a steady rate, until the function that it returns is
+// called. Every other change flips an endpoint of the workload, and the rest are of each kind in turn.
+func (c *testbed) churn(ctx context.Context, perSecond rate.Limit) (stop func() (changes int, _ error)) {
+	var writer errgroup.Group
 	going, cancel := context.WithCancel(ctx)
+	changes := 0
 	writer.Go(func() (err error) {
-		writes, err = c.churnPace(perSecond).writeAll(ctx, c.api.Client, func() *discoveryv1.EndpointSlice {
-			if going.Err() != nil {
-				return nil
+		for limiter := rate.NewLimiter(perSecond, 1); err == nil && limiter.Wait(going) == nil; changes++ {
+			if changes%2 == 0 {
+				_, err = c.update(ctx, c.nextFlip())
+			} else {
+				err = c.toggles[changes/2%len(c.toggles)].change(ctx, c.api)
 			}
-			return c.nextFlip()
-		})
+		}
 		return err
 	})
-	return func() ([]write, error) {
+	return func() (int, error) {
 		cancel()
 		err := writer.Wait()
-		return writes, err
+		return changes, err
 	}
 }
 

@@ -36,7 +36,12 @@ func (s *Server) SourceFlag() string { return "--kubeconfig=" + s.Kubeconfig }
 
 // Apply implements [objects.Store]. It creates missing namespaces.
 func (s *Server) Apply(ctx context.Context, all ...objects.Object) error {
-	return inParallel(ctx, "applying", all, s.apply)
+	return inParallel(ctx, "applying", all, func(ctx context.Context, o objects.Object) error { return s.apply(ctx, o, false) })
+}
+
+// Create is Apply for objects that do not exist, in half as many requests.
+func (s *Server) Create(ctx context.Context, all ...objects.Object) error {
+	return inParallel(ctx, "creating", all, func(ctx context.Context, o objects.Object) error { return s.apply(ctx, o, true) })
 }
 
 // Delete implements [objects.Store].
@@ -59,17 +64,17 @@ func inParallel(ctx context.Context, doing string, all []objects.Object, do func
 	return group.Wait()
 }
 
-func (s *Server) apply(ctx context.Context, object objects.Object) error {
+func (s *Server) apply(ctx context.Context, object objects.Object, isNew bool) error {
 	if err := s.ensureNamespace(ctx, object.GetNamespace()); err != nil {
 		return err
 	}
 	switch o := object.(type) {
 	case *discoveryv1.EndpointSlice:
-		_, err := put(ctx, s.Client.DiscoveryV1().EndpointSlices(o.Namespace), o)
+		_, err := put(ctx, s.Client.DiscoveryV1().EndpointSlices(o.Namespace), o, isNew)
 		return err
 	case *corev1.Service:
 		services := s.Client.CoreV1().Services(o.Namespace)
-		stored, err := put(ctx, services, o)
+		stored, err := put(ctx, services, o, isNew)
 		if err == nil && !equality.Semantic.DeepEqual(stored.Status, o.Status) {
 			stored.Status = o.Status
 			_, err = services.UpdateStatus(ctx, stored, metav1.UpdateOptions{})
@@ -77,7 +82,7 @@ func (s *Server) apply(ctx context.Context, object objects.Object) error {
 		return err
 	case *corev1.Node:
 		nodes := s.Client.CoreV1().Nodes()
-		stored, err := put(ctx, nodes, o)
+		stored, err := put(ctx, nodes, o, isNew)
 		if err == nil && !equality.Semantic.DeepEqual(stored.Status, o.Status) {
 			stored.Status = o.Status
 			_, err = nodes.UpdateStatus(ctx, stored, metav1.UpdateOptions{})
@@ -94,7 +99,10 @@ type writer[T any] interface {
 }
 
 // put tries the update first, so that a change is one request.
-func put[T any](ctx context.Context, client writer[T], object T) (T, error) {
+func put[T any](ctx context.Context, client writer[T], object T, isNew bool) (T, error) {
+	if isNew {
+		return client.Create(ctx, object, metav1.CreateOptions{})
+	}
 	stored, err := client.Update(ctx, object, metav1.UpdateOptions{})
 	if apierrors.IsNotFound(err) {
 		return client.Create(ctx, object, metav1.CreateOptions{})
