@@ -5,8 +5,10 @@ import (
 	"crypto/sha256"
 	"encoding/base64"
 	"encoding/json"
+	"fmt"
 	"net/netip"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/singleflight"
@@ -28,8 +30,11 @@ const (
 
 	reviewsPerSecond = 1000
 	reviewsAtOnce    = 32
-	// reviewTimeout includes the wait for a turn.
-	reviewTimeout = 10 * time.Second
+	reviewTimeout    = 10 * time.Second
+	// turnTimeout outlasts the queue when all of a replica's agents come at once. One
+	// that is turned away comes back with a new handshake, which slows down the others.
+	turnTimeout = time.Minute
+	maxWaiting  = 25_000
 	// One address that keeps showing bad tokens cannot use up everyone's reviews.
 	refusalsPerSecond = 1
 	refusalBurst      = 20
@@ -62,6 +67,7 @@ type verdicts struct {
 	spawn     func(func(context.Context))
 	pace      *rate.Limiter
 	turns     chan struct{}
+	waiting   atomic.Int64
 }
 
 func newVerdicts(spawn func(func(context.Context))) *verdicts {
@@ -126,17 +132,31 @@ func (vs *verdicts) get(ctx context.Context, from netip.Addr, token string, perm
 	return old
 }
 
+// takeTurn waits in line. The caller must end the turn.
+func (vs *verdicts) takeTurn(ctx context.Context) error {
+	defer vs.waiting.Add(-1)
+	if vs.waiting.Add(1) > maxWaiting {
+		return fmt.Errorf("%d others are waiting", maxWaiting)
+	}
+	ctx, cancel := context.WithTimeout(ctx, turnTimeout)
+	defer cancel()
+	select {
+	case vs.turns <- struct{}{}:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
 func (vs *verdicts) ask(ctx context.Context, token string, ask review) (verdict, error) {
+	if err := vs.takeTurn(ctx); err != nil {
+		return verdict{}, err
+	}
+	defer func() { <-vs.turns }()
 	ctx, cancel := context.WithTimeout(ctx, reviewTimeout)
 	defer cancel()
 	if err := vs.pace.Wait(ctx); err != nil {
 		return verdict{}, err
-	}
-	select {
-	case vs.turns <- struct{}{}:
-		defer func() { <-vs.turns }()
-	case <-ctx.Done():
-		return verdict{}, ctx.Err()
 	}
 	v, err := ask(ctx, token)
 	v.given, v.expires = time.Now(), expiry(token)

@@ -191,9 +191,11 @@ func (s selection) addHinted(p *pool, level state.Level, hints func(candidate) [
 func Endpoints(service *objects.Service, sorted []*objects.Slice, portName string, family state.Family) map[netip.AddrPort]*objects.Endpoint {
 	endpoints := map[netip.AddrPort]*objects.Endpoint{}
 	limit, _ := endpointLimit(service, sorted)
-	for _, p := range gather(service, sorted, limit) {
+	onePort := *service
+	onePort.Spec.Ports = slices.DeleteFunc(slices.Clone(service.Spec.Ports), func(p state.PortSpec) bool { return p.Name != portName })
+	for _, p := range gather(&onePort, sorted, limit) {
 		for _, c := range p.candidates {
-			if p.port.Name == portName && p.family == family {
+			if p.family == family {
 				endpoints[c.target()] = c.Endpoint
 			}
 		}

@@ -194,3 +194,21 @@ func BenchmarkReplaceEndpoint(b *testing.B) {
 		})
 	}
 }
+
+// BenchmarkRead reads one Service of a million endpoints, counted once for each port.
+func BenchmarkRead(b *testing.B) {
+	service := withSpares(backendtest.Victim(state.IPv4), 0, 10_000)
+	for number := range uint16(99) {
+		port := service.Ports[0]
+		port.Name, port.Frontends = fmt.Sprint(number), slices.Collect(service.Frontends(state.PortSpec{Protocol: state.TCP, Port: 1000 + number}))
+		service.Ports = append(service.Ports, port)
+	}
+	backendtest.Inside(b, func() {
+		loaded, _ := subject.Start(b, backendtest.Node(state.IPv4), []*state.Service{service})
+		for b.Loop() {
+			if found, err := loaded.Inspect(b.Context(), backend.NewLock(), service); len(found) > 0 || err != nil {
+				b.Fatal(found, err)
+			}
+		}
+	})
+}
