@@ -102,6 +102,17 @@ func (s Set[T]) Diff(next Set[T]) (removed, added []T) {
 	return removed, added
 }
 
+// Without yields, in order, the items that other lacks.
+func (s Set[T]) Without(other Set[T]) iter.Seq[T] {
+	return func(yield func(T) bool) {
+		for item, inOther := range s.differences(other) {
+			if !inOther && !yield(item) {
+				return
+			}
+		}
+	}
+}
+
 // Equal reports whether both sets have the same items.
 func (s Set[T]) Equal(other Set[T]) bool {
 	for range s.differences(other) {

@@ -262,3 +262,25 @@ func FuzzAuthorization(f *testing.F) {
 		}
 	})
 }
+
+func TestAWholeFleetWaitsInLineForItsReviews(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const agents = 15_000
+		var all sync.WaitGroup
+		var refused atomic.Int32
+		vs := newVerdicts(func(task func(context.Context)) { all.Go(func() { task(t.Context()) }) })
+		for n := range agents {
+			all.Go(func() {
+				if vs.get(t.Context(), netip.Addr{}, fmt.Sprint(n), "", func(context.Context, string) (verdict, error) {
+					time.Sleep(64 * time.Millisecond) // 500 a second
+					return verdict{}, nil
+				}).refusal != nil {
+					refused.Add(1)
+				}
+			})
+		}
+		if all.Wait(); refused.Load() > 0 {
+			t.Errorf("%d of %d agents were turned away", refused.Load(), agents)
+		}
+	})
+}

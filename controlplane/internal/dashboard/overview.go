@@ -5,6 +5,7 @@ import (
 	"math/bits"
 	"net/http"
 	"slices"
+	"sort"
 	"time"
 
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
@@ -59,12 +60,20 @@ func (a *api) overview(r *http.Request, q query) (overview, error) {
 	for i, node := range c.nodes {
 		states[i], selected[i], o.LagMs[i] = '0'+byte(node.GetState()), '0', node.GetLag().AsDuration().Milliseconds()
 		if (len(wanted) == 0 || slices.Contains(wanted, node.GetState())) && search.findsNode(node) {
-			selected[i], worst = '1', append(worst, node)
+			selected[i], worst = '1', keepWorst(worst, node, limit)
 		}
 	}
-	slices.SortStableFunc(worst, worseFirst)
-	o.States, o.Selected, o.Worst = string(states), string(selected), messages(worst[:min(len(worst), limit)])
+	o.States, o.Selected, o.Worst = string(states), string(selected), messages(worst)
 	return o, nil
+}
+
+// keepWorst adds a node to a sorted list of at most limit, behind its equals.
+func keepWorst(worst []*pb.NodeStatus, node *pb.NodeStatus, limit int) []*pb.NodeStatus {
+	if len(worst) == limit && (limit == 0 || worseFirst(node, worst[limit-1]) >= 0) {
+		return worst
+	}
+	place := sort.Search(len(worst), func(i int) bool { return worseFirst(node, worst[i]) < 0 })
+	return slices.Insert(worst[:min(len(worst), limit-1)], place, node)
 }
 
 func (s search) findsNode(node *pb.NodeStatus) bool {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"slices"
 	"strconv"
 	"sync"
@@ -75,17 +76,21 @@ func (s *statusCache) get(ctx context.Context, inspect pb.InspectServer) (_ *fle
 }
 
 func readStatus(ctx context.Context, inspect pb.InspectServer) (*fleetStatus, error) {
-	c := &fleetStatus{zones: []zone{}}
+	c, byZone := &fleetStatus{zones: []zone{}}, map[string][]*pb.NodeStatus{}
 	for token, more := "", true; more; more = token != "" {
 		page, err := inspect.ListNodes(ctx, &pb.ListNodesRequest{PageSize: largestPage, PageToken: token})
 		if err != nil {
 			return nil, err
 		}
-		c.nodes, c.replicas, token = append(c.nodes, page.GetNodes()...), page.GetReplicas(), page.GetNextPageToken()
+		// Pages are sorted by name.
+		for _, node := range page.GetNodes() {
+			byZone[node.GetZone()] = append(byZone[node.GetZone()], node)
+		}
+		c.replicas, token = page.GetReplicas(), page.GetNextPageToken()
 	}
-	slices.SortFunc(c.nodes, func(a, b *pb.NodeStatus) int {
-		return cmp.Or(cmp.Compare(a.GetZone(), b.GetZone()), cmp.Compare(a.GetName(), b.GetName()))
-	})
+	for _, name := range slices.Sorted(maps.Keys(byZone)) {
+		c.nodes = append(c.nodes, byZone[name]...)
+	}
 	layout, causes, agents := xxh3.New(), map[cause]int{}, map[agent]int{}
 	for i, node := range c.nodes {
 		if i == 0 || node.GetZone() != c.nodes[i-1].GetZone() {

@@ -45,8 +45,9 @@ func (r nodeReport) rank() int {
 
 // Status returns the whole fleet. It merges this replica's nodes with what the others last said.
 func (p *Peers) Status() Status {
-	reports := map[string]nodeReport{}
-	for _, status := range p.fleet.Statuses() {
+	own := p.fleet.Statuses()
+	reports := make(map[string]nodeReport, len(own))
+	for _, status := range own {
 		reports[status.GetName()] = nodeReport{status: status, heard: status.GetReportAge().AsDuration()}
 	}
 	self := p.Self()

@@ -16,7 +16,7 @@ func TestLedgerKnowsExactlyWhatDiffers(t *testing.T) {
 	var ledger Ledger[int, int]
 	want, kernel := map[int]int{}, map[int]int{}
 	for step := range 5000 {
-		switch key, value := r.IntN(8), r.IntN(3); r.IntN(5) {
+		switch key, value := r.IntN(8), r.IntN(3); r.IntN(7) {
 		case 0, 1:
 			ledger.Set(key, value)
 			want[key] = value
@@ -33,6 +33,12 @@ func TestLedgerKnowsExactlyWhatDiffers(t *testing.T) {
 			ledger.Compare(map[int]int{key: 9}, Compare)
 			kernel[key] = value
 			ledger.Compare(kernel, Repair)
+		case 5:
+			clear(kernel)
+			ledger.Forget()
+		case 6:
+			kernel = maps.Clone(want)
+			ledger.SettleAll()
 		}
 		got := maps.Clone(kernel)
 		for _, edit := range ledger.Pending() {

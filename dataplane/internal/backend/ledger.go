@@ -12,6 +12,8 @@ type Ledger[K, V comparable] struct {
 	want map[K]V
 	// held has exactly the keys on which the kernel differs from want.
 	held map[K]Maybe[V]
+	// blank says that the kernel holds nothing, which spares held an entry for every object.
+	blank bool
 }
 
 // Maybe is a value that may be absent.
@@ -45,7 +47,7 @@ func (l *Ledger[K, V]) Want(key K) Maybe[V] {
 
 // Held returns what the kernel is believed to have.
 func (l *Ledger[K, V]) Held(key K) Maybe[V] {
-	if held, differs := l.held[key]; differs {
+	if held, differs := l.held[key]; differs || l.blank {
 		return held
 	}
 	return l.Want(key)
@@ -76,7 +78,11 @@ func (l *Ledger[K, V]) Delete(key K) {
 
 // Believe records what the kernel has for one object.
 func (l *Ledger[K, V]) Believe(key K, held Maybe[V]) {
+	if l.blank && held.Exists {
+		l.Compare(nil, Repair)
+	}
 	switch {
+	case l.blank:
 	case held == l.Want(key):
 		delete(l.held, key)
 		if len(l.held) == 0 {
@@ -93,8 +99,17 @@ func (l *Ledger[K, V]) Believe(key K, held Maybe[V]) {
 // Settle records that the kernel now holds an object as it is wanted.
 func (l *Ledger[K, V]) Settle(key K) { l.Believe(key, l.Want(key)) }
 
+// SettleAll records that the kernel now holds all that is wanted.
+func (l *Ledger[K, V]) SettleAll() { l.held, l.blank = nil, false }
+
+// Forget records that the kernel holds nothing.
+func (l *Ledger[K, V]) Forget() { l.held, l.blank = nil, true }
+
 // Pending returns the edits that would put everything right, in no order.
 func (l *Ledger[K, V]) Pending() []Edit[K, V] {
+	if l.blank {
+		return l.Compare(nil, Compare)
+	}
 	edits := make([]Edit[K, V], 0, len(l.held))
 	for key, held := range l.held {
 		edits = append(edits, Edit[K, V]{key, held, l.Want(key)})
@@ -105,7 +120,7 @@ func (l *Ledger[K, V]) Pending() []Edit[K, V] {
 // Compare takes all that was found in the kernel, and returns the edits that
 // it needs. With Repair, they become the pending ones.
 func (l *Ledger[K, V]) Compare(found map[K]V, intent Intent) []Edit[K, V] {
-	var edits []Edit[K, V]
+	edits := make([]Edit[K, V], 0, max(len(l.want)-len(found), 0))
 	for key, value := range found {
 		if held, want := (Maybe[V]{value, true}), l.Want(key); held != want {
 			edits = append(edits, Edit[K, V]{key, held, want})
@@ -117,7 +132,7 @@ func (l *Ledger[K, V]) Compare(found map[K]V, intent Intent) []Edit[K, V] {
 		}
 	}
 	if intent == Repair {
-		l.held = nil
+		l.SettleAll()
 		for _, edit := range edits {
 			l.Believe(edit.Key, edit.Held)
 		}

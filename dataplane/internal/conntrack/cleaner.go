@@ -35,10 +35,11 @@ type Cleaner struct {
 	udpDue, unansweredDue     wake.Signal
 	udpTable, unansweredTable table
 
-	mu      sync.Mutex
-	node    backend.Node
-	ports   frontends // in the kernel
-	pending frontends // being written
+	mu         sync.Mutex
+	hasChanged bool
+	node       backend.Node
+	ports      frontends // in the kernel
+	pending    frontends // being written
 	// inherited has an earlier run's frontends, until this run's first write.
 	inherited frontends
 	suspect   sockets   // UDP frontends that may have stale flows
@@ -84,6 +85,10 @@ func (c *Cleaner) Inherit(service *state.Service) {
 func (c *Cleaner) Expect(changes []backend.Change) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	// No scan runs before the first write. That spares a start a second map of them all.
+	if !c.hasChanged {
+		return
+	}
 	for _, change := range changes {
 		eachFrontend(change.New, func(socket state.Socket, port *state.Port) { c.pending[socket] = port })
 	}
@@ -94,6 +99,7 @@ func (c *Cleaner) Changed(node backend.Node, changes []backend.Change) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	now, before, nodeChanged := time.Now(), c.inherited, !c.node.Equal(node)
+	c.hasChanged = true
 	c.inherited, c.pending = frontends{}, frontends{}
 	for _, change := range changes {
 		eachFrontend(change.Old, func(socket state.Socket, port *state.Port) {

@@ -45,11 +45,17 @@ func serves(port *state.Port, endpoint netip.AddrPort) bool {
 
 // removedEndpoints returns the endpoints that a port no longer serves.
 func removedEndpoints(before, after *state.Port) state.Endpoints {
+	if before == nil {
+		return state.Endpoints{}
+	}
 	var removed []netip.AddrPort
 	kept := endpointSets(after)
 	for i, set := range endpointSets(before) {
-		left, _ := set.Diff(kept[i])
-		removed = append(removed, slices.DeleteFunc(left, func(endpoint netip.AddrPort) bool { return serves(after, endpoint) })...)
+		for endpoint := range set.Without(kept[i]) {
+			if !serves(after, endpoint) {
+				removed = append(removed, endpoint)
+			}
+		}
 	}
 	return sorted.Of(removed...)
 }

@@ -141,9 +141,9 @@ func TestDriftInTheObjectsOfAnyKindOfServiceIsFoundAndRepaired(t *testing.T) {
 		c, lock := startCounted(t, family, service, fixture(family, 1)), backend.NewLock()
 		fill := strings.NewReplacer("$frontend", fmt.Sprint(service.ClusterIP, " . tcp . 80"), "$spare", service.ClusterIP.String())
 		for _, script := range []string{
-			"delete element $table many-endpoints { $frontend . 299 }",
-			"add element $table many-endpoints { $frontend . 300 : $spare . 1 }",
-			"flush map $table many-endpoints",
+			"delete element $table endpoints-upto-4096 { $frontend . 299 }",
+			"add element $table endpoints-upto-4096 { $frontend . 300 : $spare . 1 }",
+			"flush map $table endpoints-upto-4096",
 			"delete element $table more-than { $frontend . 256 }",
 			"delete element $table affinity-slots { $frontend . 7 }",
 			"flush map $table affinity-kinds",

@@ -91,7 +91,7 @@ func TestTableReadsAsIntended(t *testing.T) {
 
 		// Only chains are kept, and of those that differ only by their shard or picker, one.
 		chains := regexp.MustCompile(`(?ms)^\tchain .*?^\t}\n`).FindAllString(nft(t, state.IPv4, "list ruleset"), -1)
-		chains = slices.DeleteFunc(chains, regexp.MustCompile(`^\tchain pick-([1-9]|(local|nodeport)-|more-than-[246])`).MatchString)
+		chains = slices.DeleteFunc(chains, regexp.MustCompile(`^\tchain pick-([1-9]|(local|nodeport)-|upto-[146])`).MatchString)
 		slices.Sort(chains)
 		// Versions of nft differ in these spellings.
 		got := strings.NewReplacer("dstnat - 10", "-110", "dstnat - 5", "-105", "srcnat - 5", "95", "dnat ip to", "dnat to").

@@ -62,6 +62,7 @@ func newModel(settings backend.Settings) *model {
 	}
 	for _, s := range sets {
 		m.contents[s] = &contents{lists: map[key]*slotList{}}
+		m.contents[s].members.Forget()
 	}
 	m.acquire(m.layout.fixedObjects())
 	m.acquire(m.layout.nodeObjects())
@@ -188,4 +189,12 @@ func (c *contents) markDirty(frontend key) *slotList {
 	}
 	c.dirty[frontend] = l
 	return l
+}
+
+// forget records that the kernel holds nothing of the set.
+func (c *contents) forget() {
+	c.members.Forget()
+	for frontend := range c.lists {
+		c.markDirty(frontend).held = placement{}
+	}
 }

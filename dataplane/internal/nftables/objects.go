@@ -117,8 +117,11 @@ func (objs *objects) addHairpins(node *backend.Node, port, other *state.Port) {
 	}
 	var only []netip.AddrPort
 	for _, pair := range [...][2]state.Endpoints{{port.Cluster, other.Cluster}, {port.Local, other.Local}, {port.Unplaced, other.Unplaced}} {
-		candidates, _ := pair[0].Diff(pair[1])
-		only = append(only, slices.DeleteFunc(candidates, func(e netip.AddrPort) bool { return !needs(port, e) || needs(other, e) })...)
+		for e := range pair[0].Without(pair[1]) {
+			if needs(port, e) && !needs(other, e) {
+				only = append(only, e)
+			}
+		}
 	}
 	slices.SortFunc(only, netip.AddrPort.Compare)
 	for _, endpoint := range slices.Compact(only) {

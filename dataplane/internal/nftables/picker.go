@@ -12,9 +12,10 @@ type picker struct {
 	chain string
 	// shards have the first smallDraw endpoints of every frontend. Their number is a power of two.
 	shards []*set
-	// many has all the endpoints of a frontend that has more. over has "frontend . N"
-	// for each N of tiers that their number exceeds.
-	many, over *set
+	// over has "frontend . N" for each N of tiers that the frontend has more endpoints
+	// than. The map of that tier then has the first 16 N of them.
+	over  *set
+	tiers [len(tiers)]*set
 	// affinity.go explains these.
 	affinityKinds, affinityChains, affinitySlots *set
 }
@@ -33,10 +34,13 @@ func newPicker(chain, prefix string, frontend []field, shards int) *picker {
 	over := &set{name: prefix + "more-than", key: numbered}
 	p := &picker{
 		chain: chain, over: over,
-		many:           &set{name: prefix + "many-endpoints", key: numbered, holds: anEndpoint, index: over},
 		affinityKinds:  &set{name: prefix + "affinity-kinds", key: frontend, holds: aPriority},
 		affinityChains: &set{name: prefix + "affinity-chains", key: []field{priority}, holds: aChain, lingers: true},
 		affinitySlots:  &set{name: prefix + "affinity-slots", key: numbered, holds: aPriority},
+	}
+	// The kernel checks a new element against every rule that uses its map, so the tiers do not share one.
+	for i, tier := range tiers {
+		p.tiers[i] = &set{name: fmt.Sprint(prefix, "endpoints-upto-", 16*tier), key: numbered, holds: anEndpoint, index: over}
 	}
 	for i := range shards {
 		name := prefix + "endpoints"
@@ -48,9 +52,9 @@ func newPicker(chain, prefix string, frontend []field, shards int) *picker {
 	return p
 }
 
-// sets has over before many, so that a write that is cut short leaves no slots that a restart could not find.
+// sets has over before the tiers, so that a write that is cut short leaves no slots that a restart could not find.
 func (p *picker) sets() []*set {
-	return slices.Concat(p.shards, []*set{p.over, p.many, p.affinitySlots, p.affinityChains, p.affinityKinds})
+	return slices.Concat(p.shards, []*set{p.over}, p.tiers[:], []*set{p.affinitySlots, p.affinityChains, p.affinityKinds})
 }
 
 // smallDraw is the most endpoints that a shard has for one frontend.
@@ -100,14 +104,14 @@ func (p *picker) chains(masqueradeMark uint32) []chain {
 			r.rule().endsIn(p.shardedBy(), byte(len(p.shards)-1), byte(shard)).goTo(fmt.Sprint(p.chain, "-", shard))
 		}
 		r.rule().goTo(p.chain + "-0")
-	}}, {name: p.chain + "-many", drawsFrom: p.many, render: func(r *rules) {
-		for _, tier := range slices.Backward(tiers[1:]) {
-			r.rule().inWith(p.over, tier).goTo(p.tierChain(tier))
+	}}, {name: p.chain + "-many", drawsFrom: p.over, render: func(r *rules) {
+		for i := len(tiers) - 1; i > 0; i-- {
+			r.rule().inWith(p.over, tiers[i]).jump(p.tierChain(tiers[i]))
 		}
 		r.rule().goTo(p.tierChain(tiers[0]))
 	}}}
-	for _, tier := range tiers {
-		all = append(all, chain{name: p.tierChain(tier), drawsFrom: p.many, render: func(r *rules) { drawEach(r, p.many, tierDraws(tier)) }})
+	for i, tier := range tiers {
+		all = append(all, chain{name: p.tierChain(tier), drawsFrom: p.tiers[i], render: func(r *rules) { drawEach(r, p.tiers[i], tierDraws(tier)) }})
 	}
 	for i, shard := range p.shards {
 		if len(p.shards) > 1 {
@@ -117,7 +121,7 @@ func (p *picker) chains(masqueradeMark uint32) []chain {
 	return all
 }
 
-func (p *picker) tierChain(tier uint32) string { return fmt.Sprint(p.chain, "-more-than-", tier) }
+func (p *picker) tierChain(tier uint32) string { return fmt.Sprint(p.chain, "-upto-", 16*tier) }
 
 func (p *picker) shardedBy() field {
 	if p.over.key[0] == destAddr {
@@ -137,12 +141,10 @@ func (p *picker) shardOf(frontend state.Socket) *set {
 func (objs *objects) addEndpoints(r route) {
 	p, endpoints := r.picker, r.endpoints()
 	objs.lists = append(objs.lists, endpointList{element{p.shardOf(r.socket), r.frontend}, endpoints.First(smallDraw)})
-	if endpoints.Len() > smallDraw {
-		objs.lists = append(objs.lists, endpointList{element{p.many, r.frontend}, endpoints})
-	}
-	for _, tier := range tiers {
+	for i, tier := range tiers {
 		if endpoints.Len() > int(tier) {
 			objs.add(p.over, r.frontend+numberKey(tier), "")
+			objs.lists = append(objs.lists, endpointList{element{p.tiers[i], r.frontend}, endpoints.First(16 * int(tier))})
 		}
 	}
 }

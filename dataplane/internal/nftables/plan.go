@@ -58,9 +58,6 @@ func (m *model) markWritten(pl *plan) {
 	}
 	for _, edits := range pl.elements() {
 		c := m.contents[edits.set]
-		for _, edit := range edits.members {
-			c.members.Settle(edit.Key)
-		}
 		for _, l := range edits.lists {
 			c.lists[l.frontend].held = l.next
 			if l.next.endpoints.Empty() {
@@ -68,6 +65,9 @@ func (m *model) markWritten(pl *plan) {
 			}
 		}
 		c.dirty = nil
+	}
+	for _, c := range m.contents {
+		c.members.SettleAll()
 	}
 	m.repairs = repairs{}
 }

@@ -59,6 +59,12 @@ func (r *readBack) read(ctx context.Context) (err error) {
 		return err
 	}
 	for _, s := range sets {
+		if r.found.void() {
+			if r.intent == backend.Repair {
+				r.model.contents[s].forget()
+			}
+			continue
+		}
 		var found listing
 		if !slices.Contains(r.found.missingSets, s) {
 			if found, err = r.list(ctx, s); err != nil {
@@ -86,15 +92,9 @@ func (r *readBack) readChains() error {
 		}
 	}
 	for _, edit := range r.model.digests.Compare(found, r.intent) {
-		r.note(object{chain: edit.Key}, edit.Drift())
+		r.drifts[object{chain: edit.Key}] = edit.Drift()
 	}
 	return nil
-}
-
-func (r *readBack) note(o object, drift backend.Drift) {
-	if !r.found.void() {
-		r.drifts[o] = drift
-	}
 }
 
 func (r *readBack) list(ctx context.Context, s *set) (listing, error) {
@@ -114,7 +114,7 @@ func (r *readBack) list(ctx context.Context, s *set) (listing, error) {
 func (r *readBack) scan(ctx context.Context, s *set) (found listing, err error) {
 	c := r.model.contents[s]
 	found.lists = map[key][]filledSlot{}
-	for _, frontend := range slices.AppendSeq(r.indexed[s.index], maps.Keys(c.lists)) {
+	for _, frontend := range slices.AppendSeq(slices.Clip(r.indexed[s.index]), maps.Keys(c.lists)) {
 		if _, done := found.lists[frontend]; !done && err == nil {
 			found.lists[frontend], err = r.reader.scan(ctx, element{s, frontend}, c.list(frontend).want.Len())
 		}
@@ -125,7 +125,7 @@ func (r *readBack) scan(ctx context.Context, s *set) (found listing, err error) 
 func (r *readBack) compare(s *set, found listing) {
 	c := r.model.contents[s]
 	for _, edit := range c.members.Compare(found.members, r.intent) {
-		r.note(object{element: element{s, edit.Key}}, edit.Drift())
+		r.drifts[object{element: element{s, edit.Key}}] = edit.Drift()
 		if edit.Drift() == backend.Orphan && edit.Key != "" && s.key[len(s.key)-1] == number {
 			frontend, _ := edit.Key.cutNumber()
 			r.indexed[s] = append(r.indexed[s], frontend)
@@ -137,8 +137,8 @@ func (r *readBack) compare(s *set, found listing) {
 			held = placementOf(slots, l.want)
 		}
 		fits := held.fits(l.want)
-		if !fits && !r.found.void() {
-			r.note(object{element: element{s, frontend}}, held.moveTo(l.want).drift())
+		if !fits {
+			r.drifts[object{element: element{s, frontend}}] = held.moveTo(l.want).drift()
 		}
 		switch {
 		case r.intent != backend.Repair:
@@ -176,7 +176,7 @@ func (r *readBack) adoptAffinity() error {
 	for s, c := range r.model.contents {
 		if hasIDs(s) {
 			for _, edit := range c.members.Pending() {
-				r.note(object{element: element{s, edit.Key}}, edit.Drift())
+				r.drifts[object{element: element{s, edit.Key}}] = edit.Drift()
 			}
 		}
 	}

@@ -123,13 +123,14 @@ func TestAChangeWritesOnlyWhatChanged(t *testing.T) {
 		}
 		expect("no change", change(0, 5000), 0)
 		expect("adding an endpoint", change(0, 5001), 1)
-		// The first 16 are also in a shard, where each of these changes replaces one.
-		expect("replacing the first", change(1, 5001), 2+2)
-		expect("removing one, so that the last slot's moves", change(2, 5000), 3+2)
+		// The first 16, 256 and 4,096 are also in smaller maps, where each of these changes replaces one.
+		const inSmaller = 3 * 2
+		expect("replacing the first", change(1, 5001), 2+inSmaller)
+		expect("removing one, so that the last slot's moves", change(2, 5000), 3+inSmaller)
 		expect("a restart", restart(), 0)
-		expect("replacing one after a restart", change(3, 5000), 2+2)
+		expect("replacing one after a restart", change(3, 5000), 2+inSmaller)
 		service = withSpares(service, 4, 5000)
-		expect("a restart that missed a replacement", restart(), 2+2)
+		expect("a restart that missed a replacement", restart(), 2+inSmaller)
 
 		old := service
 		service = withSpares(old, 4, 5000)
@@ -137,7 +138,7 @@ func TestAChangeWritesOnlyWhatChanged(t *testing.T) {
 		b.Stage(node, []backend.Change{{Old: old, New: service}})
 		must(t, b.Commit(t.Context()))
 		expect("a restart with affinity", restart(), 0)
-		expect("replacing an endpoint under affinity, with its ID and its slot", change(5, 5000), 2+2+2+2)
+		expect("replacing an endpoint under affinity, with its ID and its slot", change(5, 5000), 2+inSmaller+2+2)
 		backendtest.ExpectInSync(t, b, "at the end")
 	})
 }
