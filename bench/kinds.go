@@ -96,7 +96,7 @@ func editOf(edit func(b *builder, s *corev1.Service, edited bool)) func(*builder
 		service := b.balance(newService(name))
 		t := &toggle{fixed: b.back(service, endpointsPerService)[1:]}
 		for i := range t.states {
-			version := service.Service.DeepCopy()
+			version := service.DeepCopy()
 			edit(b, version, i == 1)
 			t.states[i] = version
 		}

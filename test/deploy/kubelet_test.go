@@ -95,8 +95,12 @@ func (p *pod) start(spec corev1.Container) *lab.Process {
 	var references []string
 	for _, variable := range spec.Env {
 		value := variable.Value
-		if variable.ValueFrom != nil {
-			value = p.field(variable.ValueFrom.FieldRef.FieldPath)
+		switch from := variable.ValueFrom; {
+		case from == nil:
+		case from.ResourceFieldRef != nil && from.ResourceFieldRef.Resource == "requests.cpu":
+			value = fmt.Sprint(spec.Resources.Requests.Cpu().Value()) // which rounds up, as the kubelet does
+		default:
+			value = p.field(from.FieldRef.FieldPath)
 		}
 		c.Env, references = append(c.Env, variable.Name+"="+value), append(references, "$("+variable.Name+")", value)
 	}

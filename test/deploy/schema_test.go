@@ -27,7 +27,7 @@ func schemaOf(goType reflect.Type) schema {
 	case goType.Kind() == reflect.Pointer:
 		return schemaOf(goType.Elem())
 	case goType == reflect.TypeFor[kubeproxy.ProxyMode]():
-		return schema{"enum": []any{"", "iptables", "ipvs", "nftables"}}
+		return schema{"enum": []any{"", "auto", "iptables", "ipvs", "nftables"}}
 	case goType == reflect.TypeFor[metav1.Duration]():
 		return of("string")
 	case reflect.PointerTo(goType).Implements(reflect.TypeFor[json.Unmarshaler]()): // a quantity, or a duration in either form

@@ -70,9 +70,9 @@ func (s *stage) awaitKernel(when string, want kernel) {
 var (
 	ipsetLine   = regexp.MustCompile(`(?m)^(create \S+|add .*)`)
 	addressLine = regexp.MustCompile(`kube-ipvs0 +inet6? \S+`)
-	// Which slot an endpoint has, and which number stands for it in the affinity set, depend on history.
-	nftSlot   = regexp.MustCompile(` \. \d+ : (\S+ \. \d+)$`)
-	nftTicket = regexp.MustCompile(`mod 1 offset \d+`)
+	// Which slot an endpoint has, and which ID stands for it under affinity, depend on history.
+	nftSlot       = regexp.MustCompile(` \. \d+ : (\S+ \. \d+)$`)
+	nftAffinityID = regexp.MustCompile(`(?:tcp|udp|sctp) \. ([0-9a-f]+:[0-9a-f]+) : (\S+ \. \d+)`)
 )
 
 // iptablesLines numbers each rule within its chain, since their order matters.
@@ -95,13 +95,17 @@ func iptablesLines(listing string) (lines []string) {
 
 // nftLines gives a line for each chain, set, rule and element of a table.
 func nftLines(listing string) (lines []string) {
-	table, body, _ := strings.Cut(listing, "{\n")
+	var endpointsByID []string
+	for _, match := range nftAffinityID.FindAllStringSubmatch(listing, -1) {
+		endpointsByID = append(endpointsByID, " "+match[1]+" ", " "+match[2]+" ", " "+match[1]+",", " "+match[2]+",")
+	}
+	table, body, _ := strings.Cut(strings.NewReplacer(endpointsByID...).Replace(listing), "{\n")
 	lines = append(lines, table)
 	for block := range strings.SplitSeq(body, "\n\t}\n") {
 		name, content, _ := strings.Cut(strings.TrimSpace(block), " {\n")
 		rules, elements, _ := strings.Cut(content, "elements = {")
 		for i, rule := range strings.Split(strings.TrimSpace(rules), "\n") {
-			lines = append(lines, fmt.Sprint(table, name, " ", i, " ", nftTicket.ReplaceAllString(strings.TrimSpace(rule), "ticket")))
+			lines = append(lines, fmt.Sprint(table, name, " ", i, " ", strings.TrimSpace(rule)))
 		}
 		if elements == "" || strings.Contains(rules, "dynamic") { // what packets have added
 			continue
