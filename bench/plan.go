@@ -43,6 +43,8 @@ type stage struct {
 	fleets     []int // numbers of simulated agents, rising
 	// kinds are further kinds of change, whose cost counts the replica too.
 	kinds []kind
+	// apiFlags are further flags for the API server.
+	apiFlags []string
 	// packets also has the cost of packets, and of the stream's bytes, measured.
 	packets bool
 }
@@ -108,7 +110,8 @@ var (
 				{workload: limits, contenders: []contender{nftables}},
 				// At this size kube-proxy's other modes do not finish starting within the limit.
 				{workload: large, contenders: append(slices.Clip(ourModes), peers(proxy.IPTablesLegacy)), fleets: []int{5000, 15000}},
-				{workload: largest, contenders: []contender{nftables}},
+				// Since 1.33, making a Service costs the API server time for each that exists. Loading these would take an hour.
+				{workload: largest, contenders: []contender{nftables}, apiFlags: []string{"--emulated-version=1.32"}},
 			},
 			views: []fleetView{smallView, largeView},
 		},

@@ -46,7 +46,7 @@ func newTestbed(ctx context.Context, p plan, s stage) (_ *testbed, err error) {
 		plan: p, stage: s, flipped: map[*discoveryv1.EndpointSlice]bool{},
 		random: rand.New(rand.NewPCG(p.seed, 0)), builder: &builder{random: rand.New(rand.NewPCG(p.seed, 1))},
 	}
-	if c.Cluster, err = cluster.Start(ctx, startAPIServer); err != nil {
+	if c.Cluster, err = cluster.Start(ctx, s.startAPIServer); err != nil {
 		return nil, err
 	}
 	c.api = c.Store.(*apiserver.Server)
@@ -64,14 +64,14 @@ func newTestbed(ctx context.Context, p plan, s stage) (_ *testbed, err error) {
 	return c, nil
 }
 
-func startAPIServer(ctx context.Context, l *lab.Lab) (objects.Store, error) {
+func (s stage) startAPIServer(ctx context.Context, l *lab.Lab) (objects.Store, error) {
 	host, err := l.AddHost("api-server")
 	if err != nil {
 		return nil, err
 	}
 	// In a real cluster the API server would have cores of its own to collect garbage on.
 	host.Env = []string{"GOGC=400", "GOMEMLIMIT=8GiB"}
-	return apiserver.Start(ctx, host, "--service-node-port-range="+nodePortRange)
+	return apiserver.Start(ctx, host, append([]string{"--service-node-port-range=" + nodePortRange}, s.apiFlags...)...)
 }
 
 // removeHosts leaves only the API server and the nodes that are kept.

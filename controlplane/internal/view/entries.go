@@ -1,20 +1,19 @@
 package view
 
 import (
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
 	"github.com/switchyard-proxy/switchyard/internal/sorted"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
 // selectAfresh returns all of a Service's entries, and renews its index.
-func (s *service) selectAfresh(header state.Record, limit int) map[LayerID]*state.Entry {
-	pools := gather(s.object, s.slices, limit)
+func (s *service) selectAfresh(header state.Record, used []*objects.Slice) map[LayerID]*state.Entry {
+	pools := gather(s.object, used)
 	censuses := make([]census, len(pools))
 	for i, p := range pools {
 		censuses[i] = p.census()
 	}
-	if s.index = nil; limit == unlimited {
-		s.index = newIndex(s.slices, censuses)
-	}
+	s.index = newIndex(used, censuses)
 	selected := selectEndpoints(pools, censuses)
 	entries := make(map[LayerID]*state.Entry, len(selected)+1)
 	entries[ClusterLayer] = state.NewEntry(s.object.Name, header, selected[ClusterLayer])
@@ -43,8 +42,8 @@ func (s *service) replaceEntries(name state.Name, entries map[LayerID]*state.Ent
 }
 
 // editEntries brings an indexed Service up to date. It changes no entry if it reports false.
-func (s *service) editEntries(header state.Record, out *Outcome) bool {
-	before, after, ok := s.index.follow(s.object, s.slices)
+func (s *service) editEntries(header state.Record, used []*objects.Slice, out *Outcome) bool {
+	before, after, ok := s.index.follow(s.object, used)
 	if !ok {
 		return false
 	}

@@ -75,7 +75,7 @@ func removeOne[K, V comparable](lists map[K][]V, key K, value V) {
 func (x *index) follow(service *objects.Service, sorted []*objects.Slice) (before, after selection, ok bool) {
 	removed, added := changedCopies(x.slices, sorted)
 	affected := x.affected(slices.Concat(removed, added))
-	oldPools := gather(service, x.only(affected), unlimited)
+	oldPools := gather(service, x.only(affected))
 	for _, c := range removed {
 		x.remove(c)
 	}
@@ -83,7 +83,7 @@ func (x *index) follow(service *objects.Service, sorted []*objects.Slice) (befor
 		x.add(c)
 	}
 	x.slices = append(x.slices[:0], sorted...)
-	pools := gather(service, x.only(affected), unlimited)
+	pools := gather(service, x.only(affected))
 	for i, old := range x.censuses {
 		if x.censuses[i] = old.replace(oldPools[i].census(), pools[i].census()); x.censuses[i].policy() != old.policy() {
 			return nil, nil, false

@@ -2,24 +2,21 @@ package view
 
 import (
 	"fmt"
-	"math"
+	"slices"
 
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
-// Every node's kernel holds each endpoint once for each frontend that leads to it,
+// Every node's kernel holds each endpoint for each frontend that leads to it,
 // so that is how a Service's endpoints are counted.
 const (
 	MaxEndpoints             = 1_000_000
 	MaxEndpointsWithAffinity = 100_000
-
-	unlimited = math.MaxInt
 )
 
-// endpointLimit returns the most endpoints that each of a Service's ports may use,
-// and a problem if that leaves any out.
-func endpointLimit(service *objects.Service, sorted []*objects.Slice) (perPort int, _ []objects.Problem) {
+// withinLimits returns a Service's slices, less the endpoints that are beyond the limits, and a problem if there are any.
+func withinLimits(service *objects.Service, sorted []*objects.Slice) ([]*objects.Slice, []objects.Problem) {
 	endpoints := map[poolKey]int{}
 	for _, slice := range sorted {
 		for _, port := range slice.Ports {
@@ -41,13 +38,52 @@ func endpointLimit(service *objects.Service, sorted []*objects.Slice) (perPort i
 		limit, portLimit = MaxEndpointsWithAffinity, state.MaxAffinityEndpoints
 		note = fmt.Sprintf("It has session affinity, and more than %d endpoints on one port or more than %d counted once for each frontend.", portLimit, limit)
 	}
+	var perPort int
 	switch {
 	case total > limit:
 		perPort = min(max(limit/frontends, 1), portLimit)
 	case largest > portLimit:
 		perPort = portLimit
 	default:
-		return unlimited, nil
+		return sorted, nil
 	}
-	return perPort, []objects.Problem{{Reason: objects.LimitExceeded, Note: fmt.Sprintf("%s Each port uses only %d.", note, perPort)}}
+	return trim(sorted, perPort), []objects.Problem{{Reason: objects.LimitExceeded, Note: fmt.Sprintf("%s Each port uses only %d.", note, perPort)}}
+}
+
+// trim gives each pool at most limit endpoints, ready ones first. A slice that it keeps
+// whole is not copied, so that an index can pass over it.
+func trim(sorted []*objects.Slice, limit int) (trimmed []*objects.Slice) {
+	used, parts := map[poolKey]int{}, make([]objects.Slice, len(sorted))
+	for _, ready := range [...]bool{true, false} {
+		for i, slice := range sorted {
+			part := &parts[i]
+			room := func(port objects.SlicePort) int { return limit - used[poolKey{port.Name, port.Protocol, slice.Family}] }
+			if len(part.Endpoints) == 0 {
+				// A port that is full must not keep the slice from its other ports.
+				*part = *slice
+				part.Ports, part.Endpoints = slices.DeleteFunc(slices.Clone(slice.Ports), func(p objects.SlicePort) bool { return room(p) <= 0 }), nil
+			}
+			if len(part.Ports) == 0 {
+				continue
+			}
+			before := len(part.Endpoints)
+			most := before + room(slices.MinFunc(part.Ports, func(a, b objects.SlicePort) int { return room(a) - room(b) }))
+			for _, endpoint := range slice.Endpoints {
+				if endpoint.Ready == ready && len(part.Endpoints) < most {
+					part.Endpoints = append(part.Endpoints, endpoint)
+				}
+			}
+			for _, port := range part.Ports {
+				used[poolKey{port.Name, port.Protocol, slice.Family}] += len(part.Endpoints) - before
+			}
+		}
+	}
+	for i, part := range parts {
+		if len(part.Endpoints) == len(sorted[i].Endpoints) && len(part.Ports) == len(sorted[i].Ports) {
+			trimmed = append(trimmed, sorted[i])
+		} else if len(part.Endpoints) > 0 {
+			trimmed = append(trimmed, &part)
+		}
+	}
+	return trimmed
 }

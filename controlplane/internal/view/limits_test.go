@@ -1,6 +1,8 @@
 package view
 
 import (
+	"fmt"
+	"math/rand/v2"
 	"net/netip"
 	"strings"
 	"testing"
@@ -41,5 +43,44 @@ func TestAServiceBeyondTheLimitKeepsItsShareOfReadyEndpointsAndIsTold(t *testing
 		if told != (c.note != "") {
 			t.Errorf("%s: the problems are %v, want %q", name, out.Problems, c.note)
 		}
+	}
+}
+
+func TestAServiceBeyondTheLimitIsStillFollowedSliceBySlice(t *testing.T) {
+	const perPort = 250
+	random, addresses := rand.New(rand.NewPCG(1, 1)), state.Addresses{ClusterIP: netip.MustParseAddr("172.16.0.0")}
+	for addr := addresses.ClusterIP.Next(); 2*(1+len(addresses.ExternalIPs)) < MaxEndpoints/perPort; addr = addr.Next() {
+		addresses.ExternalIPs = append(addresses.ExternalIPs, addr)
+	}
+	ports := []objects.SlicePort{{Name: "a", Protocol: state.TCP, Port: 1}, {Name: "b", Protocol: state.TCP, Port: 2}}
+	all := objects.Batch{Slices: map[state.Name]*objects.Slice{}, Services: map[state.Name]*objects.Service{large: {Name: large, Spec: state.Spec{
+		Ports: []state.PortSpec{{Name: "a", Protocol: state.TCP, Port: 1}, {Name: "b", Protocol: state.TCP, Port: 2}}, Families: []state.Addresses{addresses},
+	}}}}
+	// The first slices fill port a, and only the later ones have port b.
+	draw := func(n int) *objects.Slice {
+		slice := &objects.Slice{Name: state.Name(fmt.Sprint(large, n)), Service: large, Ports: ports[:1+n/5]}
+		for i := range 100 {
+			slice.Endpoints = append(slice.Endpoints, objects.Endpoint{Addr: netip.AddrFrom4([4]byte{10, 0, byte(n), byte(i)}), Ready: random.IntN(10) > 0})
+		}
+		all.Slices[slice.Name] = slice
+		return slice
+	}
+	for n := range 10 {
+		draw(n)
+	}
+	v := New(Options{})
+	v.Apply(all)
+	first := v.services[large].index
+	for step := range 20 {
+		slice, fresh := draw(random.IntN(10)), New(Options{})
+		v.Apply(objects.Batch{Slices: map[state.Name]*objects.Slice{slice.Name: slice}})
+		fresh.Apply(all)
+		got := v.services[large].entries[ClusterLayer]
+		if got.Digest() != fresh.services[large].entries[ClusterLayer].Digest() || got.Endpoints().Len() != 2*perPort {
+			t.Fatalf("step %d: %d endpoints are used, and they must be the %d of a new view", step, got.Endpoints().Len(), 2*perPort)
+		}
+	}
+	if first == nil || v.services[large].index != first {
+		t.Error("the endpoints were all chosen again")
 	}
 }

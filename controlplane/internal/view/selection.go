@@ -79,9 +79,8 @@ type poolKey struct {
 	family   state.Family
 }
 
-// gather sorts the endpoints of slices into pools, with one copy of each. A pool
-// takes at most limit endpoints, and takes ready ones first.
-func gather(service *objects.Service, sorted []*objects.Slice, limit int) (pools []*pool) {
+// gather sorts the endpoints of slices into pools, with one copy of each.
+func gather(service *objects.Service, sorted []*objects.Slice) (pools []*pool) {
 	byKey := map[poolKey]*pool{}
 	for _, addresses := range service.Spec.Families {
 		for _, port := range service.Spec.Ports {
@@ -89,15 +88,11 @@ func gather(service *objects.Service, sorted []*objects.Slice, limit int) (pools
 			pools, byKey[poolKey{port.Name, port.Protocol, p.family}] = append(pools, p), p
 		}
 	}
-	for _, ready := range [...]bool{true, false} {
-		for _, slice := range sorted {
-			for _, port := range slice.Ports {
-				p := byKey[poolKey{port.Name, port.Protocol, slice.Family}]
-				for i := 0; p != nil && i < len(slice.Endpoints) && len(p.candidates) < limit; i++ {
-					if slice.Endpoints[i].Ready == ready {
-						p.candidates = append(p.candidates, candidate{&slice.Endpoints[i], port.Port, int32(len(p.candidates))})
-					}
-				}
+	for _, slice := range sorted {
+		for _, port := range slice.Ports {
+			p := byKey[poolKey{port.Name, port.Protocol, slice.Family}]
+			for i := 0; p != nil && i < len(slice.Endpoints); i++ {
+				p.candidates = append(p.candidates, candidate{&slice.Endpoints[i], port.Port, int32(len(p.candidates))})
 			}
 		}
 	}
@@ -190,10 +185,10 @@ func (s selection) addHinted(p *pool, level state.Level, hints func(candidate) [
 // family, whether or not it is selected.
 func Endpoints(service *objects.Service, sorted []*objects.Slice, portName string, family state.Family) map[netip.AddrPort]*objects.Endpoint {
 	endpoints := map[netip.AddrPort]*objects.Endpoint{}
-	limit, _ := endpointLimit(service, sorted)
+	sorted, _ = withinLimits(service, sorted)
 	onePort := *service
 	onePort.Spec.Ports = slices.DeleteFunc(slices.Clone(service.Spec.Ports), func(p state.PortSpec) bool { return p.Name != portName })
-	for _, p := range gather(&onePort, sorted, limit) {
+	for _, p := range gather(&onePort, sorted) {
 		for _, c := range p.candidates {
 			if p.family == family {
 				endpoints[c.target()] = c.Endpoint

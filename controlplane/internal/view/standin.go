@@ -98,8 +98,8 @@ func (v *View) serves(name state.Name, socket state.Socket) bool {
 	s := v.services[name]
 	if s.served == nil {
 		s.served = map[state.Socket]bool{}
-		limit, _ := endpointLimit(s.object, s.slices)
-		for _, p := range gather(s.object, s.slices, limit) {
+		used, _ := withinLimits(s.object, s.slices)
+		for _, p := range gather(s.object, used) {
 			if slices.ContainsFunc(p.candidates, func(c candidate) bool { return c.Ready || c.Draining() }) {
 				for f := range addressesOf(s.object, p.family).Frontends(p.port) {
 					s.served[f.Socket] = true

@@ -201,10 +201,10 @@ func (v *View) recompute(name state.Name, out *Outcome) {
 		s.replaceEntries(name, nil, out)
 	} else {
 		spec, conflicts := v.claims.completeSpec(s.object)
-		limit, excess := endpointLimit(s.object, s.slices)
+		used, excess := withinLimits(s.object, s.slices)
 		problems = slices.Concat(s.object.Problems, conflicts, excess)
-		if header := spec.Encode(); limit != unlimited || s.index == nil || !s.editEntries(header, out) {
-			s.replaceEntries(name, s.selectAfresh(header, limit), out)
+		if header := spec.Encode(); s.index == nil || !s.editEntries(header, used, out) {
+			s.replaceEntries(name, s.selectAfresh(header, used), out)
 		}
 	}
 	for _, problem := range problems {

@@ -6,6 +6,7 @@ package backend
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -47,10 +48,10 @@ type Backend interface {
 	// differs from what is staged. It writes nothing.
 	ReadBack(ctx context.Context, intent Intent) ([]Difference, error)
 
-	// Audit does the work of a ReadBack with Repair while changes go on. It holds the
-	// lock only for moments, and never takes our own writes for drift. It may miss drift
-	// in an object that changes meanwhile. With an error it returns what it had found.
-	Audit(ctx context.Context, lock Lock) ([]Difference, error)
+	// Audit reads everything of ours while changes go on, and returns ErrDrift if a ReadBack
+	// is needed. It holds the lock only for moments, and does not take our own writes for
+	// drift. It may miss drift in an object that changes meanwhile.
+	Audit(ctx context.Context, lock Lock) error
 
 	// Inspect compares one Service's objects, and those that it depends on, with what is
 	// staged. It holds the lock as Audit does, and has no effect on later calls. One
@@ -65,6 +66,10 @@ type Backend interface {
 	// Close releases sockets. It leaves the kernel as it is.
 	Close() error
 }
+
+// ErrDrift ends an Audit. It repairs nothing itself, because only a write that
+// knows of all the drift can remove stray objects in a safe order.
+var ErrDrift = errors.New("the kernel is not as it is believed to be")
 
 // NodePortBinder is a Backend that has objects for each NodePort on each of the host's
 // addresses. It also binds addresses, and must give one up when another link gains it.

@@ -142,8 +142,8 @@ func (l *Ledger[K, V]) Compare(found map[K]V, intent Intent) []Edit[K, V] {
 
 // Audit takes a listing that was made while writes went on, so any of it may be out of
 // date. Where it disagrees with what is believed, reread says what the kernel holds now.
-// Audit returns the drift that this confirms, which is then pending.
-func (l *Ledger[K, V]) Audit(ctx context.Context, lock Lock, listed map[K]V, reread func(K) (Maybe[V], error)) (drift []Edit[K, V], _ error) {
+// Audit returns ErrDrift if that disagrees too.
+func (l *Ledger[K, V]) Audit(ctx context.Context, lock Lock, listed map[K]V, reread func(K) (Maybe[V], error)) error {
 	keys := func(yield func(K) bool) {
 		for key := range listed {
 			if !yield(key) {
@@ -156,16 +156,14 @@ func (l *Ledger[K, V]) Audit(ctx context.Context, lock Lock, listed map[K]V, rer
 			}
 		}
 	}
-	err := Each(ctx, lock, keys, func(key K) error {
+	return Each(ctx, lock, keys, func(key K) error {
 		if value, exists := listed[key]; l.Held(key) == (Maybe[V]{value, exists}) {
 			return nil
 		}
 		held, err := reread(key)
 		if err == nil && held != l.Held(key) {
-			l.Believe(key, held)
-			drift = append(drift, Edit[K, V]{key, held, l.Want(key)})
+			return ErrDrift
 		}
 		return err
 	})
-	return drift, err
 }

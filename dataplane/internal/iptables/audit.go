@@ -7,14 +7,11 @@ import (
 	"slices"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
-	"github.com/switchyard-proxy/switchyard/dataplane/internal/xtables"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
-func (b *Backend) Audit(ctx context.Context, lock backend.Lock) ([]backend.Difference, error) {
-	drifted, err := b.rules.Audit(ctx, lock)
-	differences, lockErr := b.attributeLocking(ctx, lock, drifted)
-	return differences, cmp.Or(err, lockErr)
+func (b *Backend) Audit(ctx context.Context, lock backend.Lock) error {
+	return b.rules.Audit(ctx, lock)
 }
 
 func (b *Backend) Inspect(ctx context.Context, lock backend.Lock, service *state.Service) ([]backend.Difference, error) {
@@ -33,16 +30,12 @@ func (b *Backend) Inspect(ctx context.Context, lock backend.Lock, service *state
 		}
 	}
 	drifted, err := b.rules.Inspect(ctx, lock, slices.Collect(maps.Keys(chains)))
-	differences, lockErr := b.attributeLocking(ctx, lock, drifted)
-	// A leaf of a tree also has other Services' rules.
-	others := func(d backend.Difference) bool { return d.Service != "" && d.Service != service.Name }
-	return slices.DeleteFunc(differences, others), cmp.Or(err, lockErr)
-}
-
-func (b *Backend) attributeLocking(ctx context.Context, lock backend.Lock, drifted []xtables.Drifted) (differences []backend.Difference, _ error) {
-	err := lock.Do(ctx, func() error {
+	var differences []backend.Difference
+	lockErr := lock.Do(ctx, func() error {
 		differences = b.attribute(drifted)
 		return nil
 	})
-	return differences, err
+	// A leaf of a tree also has other Services' rules.
+	others := func(d backend.Difference) bool { return d.Service != "" && d.Service != service.Name }
+	return slices.DeleteFunc(differences, others), cmp.Or(err, lockErr)
 }

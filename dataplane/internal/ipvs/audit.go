@@ -1,7 +1,6 @@
 package ipvs
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -14,71 +13,43 @@ import (
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
-// errIncomplete ends an audit that finds the link or an ipset gone.
-var errIncomplete = errors.New("the link or an ipset is missing")
-
-// Audit implements backend.Backend. If the link or an ipset is gone, little else
-// works, so it holds the lock for a whole ReadBack.
-func (b *Backend) Audit(ctx context.Context, lock backend.Lock) ([]backend.Difference, error) {
-	var r report
-	err := b.audit(ctx, lock, &r)
-	if errors.Is(err, errIncomplete) {
-		err = lock.Do(ctx, func() (err error) {
-			r, err = b.ReadBack(ctx, backend.Repair)
-			return err
-		})
-	}
-	return r, err
-}
-
-func (b *Backend) audit(ctx context.Context, lock backend.Lock, r *report) error {
+func (b *Backend) Audit(ctx context.Context, lock backend.Lock) error {
 	err := lock.Do(ctx, func() error {
 		same, err := b.findLink()
 		if err == nil && (!same || !b.kernel.link.ours) {
-			return errIncomplete
+			return backend.ErrDrift
 		}
 		return err
 	})
-	if err != nil {
-		return err
-	}
-	var recorded [roleCount]set[ipset.Entry]
 	for role := range roleCount {
-		if recorded[role], err = b.auditSet(ctx, lock, r, role); err != nil {
-			return err
+		if err == nil {
+			err = b.auditSet(ctx, lock, role)
 		}
 	}
-	if err := b.auditAddresses(ctx, lock, r, recorded[ownAddresses]); err != nil {
-		return err
+	for _, audit := range []func(context.Context, backend.Lock) error{b.auditAddresses, b.auditServers, b.rules.Audit} {
+		if err == nil {
+			err = audit(ctx, lock)
+		}
 	}
-	if err := b.auditServers(ctx, lock, r, recorded[ownServers]); err != nil {
-		return err
-	}
-	drifted, err := b.rules.Audit(ctx, lock)
-	r.addRules(drifted)
 	return err
 }
 
-// auditSet returns the entries that it found.
-func (b *Backend) auditSet(ctx context.Context, lock backend.Lock, r *report, role role) (set[ipset.Entry], error) {
+func (b *Backend) auditSet(ctx context.Context, lock backend.Lock, role role) error {
 	in := role.in(b.settings.Family)
 	listed, err := b.auditor.sets.List(in.Name)
 	if errors.Is(err, ipset.ErrNoSet) {
-		return nil, errIncomplete
+		return backend.ErrDrift
 	} else if err != nil {
-		return nil, err
+		return err
 	}
-	drift, err := b.model.sets[role].Audit(ctx, lock, listed, func(entry ipset.Entry) (backend.Maybe[struct{}], error) {
+	return b.model.sets[role].Audit(ctx, lock, listed, func(entry ipset.Entry) (backend.Maybe[struct{}], error) {
 		exists, err := b.kernel.sets.Has(in, entry)
 		return backend.Maybe[struct{}]{Exists: exists}, err
 	})
-	return listed, cmp.Or(err, backend.Each(ctx, lock, slices.Values(drift), func(edit backend.Edit[ipset.Entry, struct{}]) error {
-		b.reportEntry(r, member{role, edit.Key}, edit.Drift())
-		return nil
-	}))
 }
 
-func (b *Backend) auditAddresses(ctx context.Context, lock backend.Lock, r *report, recorded set[ipset.Entry]) error {
+// auditAddresses and auditServers look for no strays. Any of ours would have shown in its ipset.
+func (b *Backend) auditAddresses(ctx context.Context, lock backend.Lock) error {
 	if err := b.auditor.link.find(); err != nil {
 		return err
 	}
@@ -86,16 +57,9 @@ func (b *Backend) auditAddresses(ctx context.Context, lock backend.Lock, r *repo
 	if err != nil {
 		return err
 	}
-	drift, err := b.model.bound.Audit(ctx, lock, listed, func(addr netip.Addr) (backend.Maybe[struct{}], error) {
-		if held := b.model.bound.Held(addr); !held.Exists && !recorded.has(addrEntry(addr)) {
-			return held, nil // it is another program's
-		}
-		return backend.Maybe[struct{}]{Exists: b.isBound(addr)}, nil
+	return b.model.bound.Audit(ctx, lock, listed, func(addr netip.Addr) (backend.Maybe[struct{}], error) {
+		return backend.Maybe[struct{}]{Exists: b.model.bound.Held(addr).Exists && b.isBound(addr)}, nil
 	})
-	return cmp.Or(err, backend.Each(ctx, lock, slices.Values(drift), func(edit backend.Edit[netip.Addr, struct{}]) error {
-		b.reportAddress(r, edit.Key, edit.Drift())
-		return nil
-	}))
 }
 
 // isBound asks for a route, because the kernel cannot look up one IPv4 address of a link.
@@ -103,27 +67,15 @@ func (b *Backend) isBound(addr netip.Addr) bool {
 	return !b.model.otherAddrs.has(addr) && b.kernel.link.local(addr)
 }
 
-func (b *Backend) auditServers(ctx context.Context, lock backend.Lock, r *report, recorded set[ipset.Entry]) error {
-	err := backend.Each(ctx, lock, maps.Keys(recorded), func(entry ipset.Entry) error {
-		if b.model.servers[entry.Socket] != nil || b.model.dirty.has(entry.Socket) || !b.model.sets[ownServers].Held(entry).Exists {
-			return nil
-		}
-		b.owned.add(entry.Socket)
-		b.model.dirty.add(entry.Socket)
-		return b.readOrphan(r, entry.Socket)
-	})
-	if err != nil {
-		return err
-	}
-	sockets := func(yield func(state.Socket) bool) { maps.Keys(b.model.servers)(yield) }
-	return backend.Each(ctx, lock, sockets, func(socket state.Socket) error {
+func (b *Backend) auditServers(ctx context.Context, lock backend.Lock) error {
+	return backend.Each(ctx, lock, maps.Keys(b.model.servers), func(socket state.Socket) error {
 		if b.model.dirty.has(socket) {
 			return nil
 		}
-		before := len(*r)
-		drains, err := b.readServer(r, socket, b.model.servers[socket])
-		if len(*r) > before {
-			b.model.dirty.add(socket)
+		var r report
+		drains, err := b.readServer(&r, socket, b.model.servers[socket])
+		if len(r) > 0 {
+			return backend.ErrDrift
 		} else if drains {
 			b.draining.add(socket)
 		}

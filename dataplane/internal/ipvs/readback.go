@@ -117,8 +117,10 @@ func (b *Backend) readServers(ctx context.Context, r *report, recorded set[ipset
 		if b.model.servers[socket] != nil {
 			continue
 		}
-		if err := b.readOrphan(r, socket); err != nil {
+		if exists, err := b.kernel.table.has(socket); err != nil {
 			return err
+		} else if exists {
+			r.add("virtual server "+socket.String(), backend.Orphan)
 		}
 		dirty.add(socket)
 	}
@@ -138,15 +140,6 @@ func (b *Backend) readServers(ctx context.Context, r *report, recorded set[ipset
 		b.owned, b.model.dirty, b.draining = owned, dirty, draining
 	}
 	return nil
-}
-
-// readOrphan reports a server of ours that is not wanted, if it exists.
-func (b *Backend) readOrphan(r *report, socket state.Socket) error {
-	exists, err := b.kernel.table.has(socket)
-	if exists {
-		r.add("virtual server "+socket.String(), backend.Orphan)
-	}
-	return err
 }
 
 func (b *Backend) readServer(r *report, socket state.Socket, s *server) (drains bool, _ error) {

@@ -8,7 +8,6 @@ import (
 	"slices"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
-	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
 // An audit reads the table on a socket of its own, while writes go on. What it reads may
@@ -27,62 +26,44 @@ type survey struct {
 	lock backend.Lock
 	// unlocked is the survey's own socket.
 	unlocked reader
-	drifts   drifts
+	// drifts is what an inspection has found.
+	drifts drifts
 }
 
-// Audit implements [backend.Backend]. If sets or chains have come or gone, as they do
-// only when someone edits the table, it holds the lock for a whole ReadBack.
-func (b *Backend) Audit(ctx context.Context, lock backend.Lock) (differences []backend.Difference, err error) {
+func (b *Backend) Audit(ctx context.Context, lock backend.Lock) error {
 	var chains []chain
-	err = lock.Do(ctx, func() error {
+	err := lock.Do(ctx, func() error {
+		chains = slices.Collect(maps.Values(b.model.chains))
 		found, err := b.reader.structure(b.model.chains)
 		if err == nil && len(found.differences(b.reader.family))+len(found.orphanChains) > 0 {
-			differences, err = b.ReadBack(ctx, backend.Repair)
-		} else {
-			chains = slices.Collect(maps.Values(b.model.chains))
+			return backend.ErrDrift
 		}
 		return err
 	})
-	if err != nil || chains == nil {
-		return differences, err
-	}
-	s := survey{b, lock, b.auditor, drifts{}}
-	if err = s.audit(ctx, chains); errors.Is(err, errUnknown) {
-		err = nil
-	}
-	if len(s.drifts) == 0 {
-		return nil, err
-	}
-	blame := newBlame(b.reader.family, s.drifts)
-	err = cmp.Or(err, backend.Each(ctx, lock, maps.Keys(b.model.services), func(name state.Name) error {
-		blame.consider(b.model.version(name))
-		return nil
-	}))
-	return blame.differences(), err
-}
-
-func (s survey) audit(ctx context.Context, chains []chain) error {
+	s := survey{Backend: b, lock: lock, unlocked: b.auditor}
 	for _, c := range chains {
-		err := s.checkChain(ctx, c, func(edit chainEdit) {
-			if edit.Held != s.model.digests.Held(c.name) {
-				s.model.digests.Believe(c.name, edit.Held)
-				s.drifts[object{chain: c.name}] = edit.Drift()
-			}
-		})
-		if err != nil {
-			return err
+		if err == nil {
+			err = s.checkChain(ctx, c, func(edit chainEdit) error {
+				if edit.Held != b.model.digests.Held(c.name) {
+					return backend.ErrDrift
+				}
+				return nil
+			})
 		}
 	}
 	for _, in := range sets {
-		if err := s.auditSet(ctx, in); err != nil {
-			return err
+		if err == nil {
+			err = s.auditSet(ctx, in)
 		}
 	}
-	return nil
+	if errors.Is(err, errUnknown) {
+		return nil // the next write reads everything back
+	}
+	return err
 }
 
 // checkChain calls differs, with the lock held, if a chain is wanted and is not as it should be.
-func (s survey) checkChain(ctx context.Context, c chain, differs func(chainEdit)) error {
+func (s survey) checkChain(ctx context.Context, c chain, differs func(chainEdit) error) error {
 	seen, err := s.unlocked.chain(c)
 	if err != nil {
 		return err
@@ -98,7 +79,7 @@ func (s survey) checkChain(ctx context.Context, c chain, differs func(chainEdit)
 			held = believed
 		}
 		if err = cmp.Or(err, s.known()); err == nil && held != want {
-			differs(chainEdit{Key: c.name, Held: held, Want: want})
+			return differs(chainEdit{Key: c.name, Held: held, Want: want})
 		}
 		return err
 	})
@@ -119,36 +100,31 @@ func (s survey) auditSet(ctx context.Context, in *set) (err error) {
 			return err
 		}
 	}
-	edits, err := c.members.Audit(ctx, s.lock, seen.members, func(k key) (backend.Maybe[value], error) {
+	err = c.members.Audit(ctx, s.lock, seen.members, func(k key) (backend.Maybe[value], error) {
 		held, err := s.reader.member(ctx, element{in, k})
 		return held, cmp.Or(err, s.known())
 	})
-	for _, edit := range edits {
-		s.drifts[object{element: element{in, edit.Key}}] = edit.Drift()
+	if err != nil {
+		return err
 	}
 	frontends := slices.Collect(maps.Keys(seen.lists))
-	err = cmp.Or(err, backend.Each(ctx, s.lock, maps.Keys(c.lists), func(frontend key) error {
+	err = backend.Each(ctx, s.lock, maps.Keys(c.lists), func(frontend key) error {
 		if seen.lists[frontend] == nil {
 			frontends = append(frontends, frontend)
 		}
 		return nil
-	}))
+	})
 	for _, frontend := range frontends {
-		if err != nil {
-			break
+		if err == nil {
+			err = s.checkList(ctx, element{in, frontend}, seen, func([]filledSlot) error { return backend.ErrDrift })
 		}
-		list := element{in, frontend}
-		err = s.checkList(ctx, list, seen, func(l slotList) {
-			c.markDirty(frontend).held = l.held
-			s.drifts[object{element: list}] = l.held.moveTo(l.want).drift()
-		})
 	}
 	return err
 }
 
 // checkList calls drifted, with the lock held, if a list is not as it is believed to be.
-// It passes the list as it really is. It scans the list unless seen is a listing of its set.
-func (s survey) checkList(ctx context.Context, list element, seen listing, drifted func(slotList)) error {
+// It passes the slots that it saw. It scans the list unless seen is a listing of its set.
+func (s survey) checkList(ctx context.Context, list element, seen listing, drifted func([]filledSlot) error) error {
 	c := s.model.contents[list.set]
 	var before slotList
 	err := s.lock.Do(ctx, func() error {
@@ -170,10 +146,6 @@ func (s survey) checkList(ctx context.Context, list element, seen listing, drift
 		if err = cmp.Or(err, s.known()); err != nil || len(l.held.only(suspects).disagreements(now)) == 0 {
 			return err
 		}
-		rest, err := s.reader.scan(ctx, list, max(len(l.held.slots), l.want.Len()))
-		if err == nil {
-			drifted(slotList{l.want, placementOf(distinctSlots(append(rest, now...)), l.want)})
-		}
-		return err
+		return drifted(slots)
 	})
 }

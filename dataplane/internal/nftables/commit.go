@@ -190,6 +190,10 @@ func (w *writer) deleteUnused(pl *plan) {
 		w.makeRoom(chainMessage(name))
 		w.deleteSet(name)
 	}
+	if len(pl.orphanSets) > 0 {
+		// On older kernels a deleted map keeps hold of its chains until the commit.
+		_ = w.flush() // the error stays in w.err
+	}
 	for _, edit := range unwanted {
 		w.makeRoom(chainMessage(edit.Key))
 		w.deleteChain(edit.Key)

@@ -157,10 +157,13 @@ func TestDriftInTheObjectsOfAnyKindOfServiceIsFoundAndRepaired(t *testing.T) {
 		} {
 			nft(t, family, fill.Replace(script))
 			inspected, inspectErr := c.Inspect(t.Context(), lock, service)
-			audited, auditErr := c.Audit(t.Context(), lock)
-			must(t, errors.Join(inspectErr, auditErr))
+			if err := c.Audit(t.Context(), lock); !errors.Is(err, backend.ErrDrift) {
+				t.Errorf("after %q, Audit = %v", script, err)
+			}
+			audited, readErr := c.ReadBack(t.Context(), backend.Repair)
+			must(t, errors.Join(inspectErr, readErr))
 			if len(audited) == 0 || !slices.Equal(inspected, audited) || audited[0].Service != service.Name || audited[len(audited)-1].Service != service.Name {
-				t.Errorf("after %q, Inspect found %v and Audit %v", script, inspected, audited)
+				t.Errorf("after %q, Inspect found %v and ReadBack %v", script, inspected, audited)
 			}
 			must(t, c.Commit(t.Context()))
 			backendtest.ExpectInSync(t, c, "after repairing "+script)

@@ -1,6 +1,7 @@
 package nftables
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -31,7 +32,10 @@ func (b *Backend) Inspect(ctx context.Context, lock backend.Lock, service *state
 	shared := l.nodeObjects()
 	for _, c := range slices.Concat(shared.chains, l.fixedObjects().chains, objs.chains) {
 		if err == nil && objs.passThrough(c) {
-			err = s.checkChain(ctx, c, func(edit chainEdit) { s.drifts[object{chain: c.name}] = edit.Drift() })
+			err = s.checkChain(ctx, c, func(edit chainEdit) error {
+				s.drifts[object{chain: c.name}] = edit.Drift()
+				return nil
+			})
 		}
 	}
 	if err == nil {
@@ -107,21 +111,22 @@ func (s survey) inspectMembers(ctx context.Context, members []member) error {
 }
 
 func (s survey) inspectList(ctx context.Context, list element) error {
-	note := func(l slotList) {
-		if !l.held.fits(l.want) {
-			s.drifts[object{element: list}] = l.held.moveTo(l.want).drift()
-		}
-	}
-	drifted := false
-	err := s.checkList(ctx, list, listing{}, func(l slotList) {
-		drifted = true
-		note(l)
-	})
-	if err != nil || drifted {
-		return err
-	}
-	return s.lock.Do(ctx, func() error {
-		note(s.model.contents[list.set].list(list.key))
+	var seen []filledSlot
+	var drifted bool
+	var l slotList
+	err := s.checkList(ctx, list, listing{}, func(slots []filledSlot) error {
+		seen, drifted = slots, true
 		return nil
 	})
+	err = cmp.Or(err, s.lock.Do(ctx, func() error {
+		l = s.model.contents[list.set].list(list.key)
+		return nil
+	}))
+	if drifted {
+		l.held = placementOf(seen, l.want)
+	}
+	if err == nil && !l.held.fits(l.want) {
+		s.drifts[object{element: list}] = l.held.moveTo(l.want).drift()
+	}
+	return err
 }

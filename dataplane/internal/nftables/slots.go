@@ -155,22 +155,21 @@ func (held placement) slotsFor(want state.Endpoints) []uint32 {
 		return slices.Repeat([]uint32{noSlot}, want.Len())
 	}
 	removed, added := held.endpoints.Diff(want)
-	staying, from := make([]uint32, 0, len(held.slots)-len(removed)), 0
+	slots, from := make([]uint32, 0, want.Len()), 0
 	for _, endpoint := range removed {
 		i, _ := held.endpoints.Index(endpoint)
-		staying, from = append(staying, held.slots[from:i]...), i+1
+		slots, from = append(slots, held.slots[from:i]...), i+1
 	}
-	staying = append(staying, held.slots[from:]...)
-	if len(added) == 0 {
-		return staying
-	}
-	slots := make([]uint32, 0, want.Len())
-	for _, endpoint := range added {
+	slots = append(slots, held.slots[from:]...)
+	// Going from the end moves each run of staying slots once, to its final place.
+	staying := len(slots)
+	slots = slots[:want.Len()]
+	for before, endpoint := range slices.Backward(added) {
 		i, _ := want.Index(endpoint)
-		before := i - len(slots)
-		slots, staying = append(append(slots, staying[:before]...), noSlot), staying[before:]
+		copy(slots[i+1:], slots[i-before:staying])
+		slots[i], staying = noSlot, i-before
 	}
-	return append(slots, staying...)
+	return slots
 }
 
 // drift returns the kind of difference that the move repairs.

@@ -24,9 +24,7 @@ type runningAudit struct {
 	began time.Time
 	stop  context.CancelFunc
 	done  chan struct{}
-	// These are set before done is closed.
-	differences []backend.Difference
-	err         error
+	err   error // set before done is closed
 }
 
 // auditDone returns nil, which is never ready, if no audit is running.
@@ -47,7 +45,7 @@ func (r *Reconciler) checkKernel(ctx context.Context) {
 	r.audit = a
 	go func() {
 		defer close(a.done)
-		a.differences, a.err = r.Backend.Audit(ctx, r.lock)
+		a.err = r.Backend.Audit(ctx, r.lock)
 	}()
 }
 
@@ -57,13 +55,17 @@ func (r *Reconciler) finishAudit(ctx context.Context) {
 	r.audit = nil
 	a.stop()
 	r.scheduleAudit(a.began)
-	if len(a.differences) == 0 && a.err == nil || r.repairFlush(ctx) {
+	if a.err == nil || r.repairFlush(ctx) {
 		return
+	}
+	var differences []backend.Difference
+	if errors.Is(a.err, backend.ErrDrift) {
+		differences, a.err = r.readBack(ctx)
 	}
 	if a.err != nil && !errors.Is(a.err, context.Canceled) {
 		r.Log.Warn("Cannot audit the kernel", zap.Error(a.err))
 	}
-	r.repair(a.differences, r.metrics.auditRepairs, false)
+	r.repair(differences, r.metrics.auditRepairs, false)
 }
 
 // repairFlush reports whether our rules have been flushed, and if so begins their repair.

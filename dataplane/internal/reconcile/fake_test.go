@@ -114,24 +114,21 @@ func (b *fakeBackend) ReadBack(_ context.Context, intent backend.Intent) ([]back
 }
 
 // Audit lists the kernel, and takes longer than several writes before it reads again what differed.
-func (b *fakeBackend) Audit(ctx context.Context, lock backend.Lock) (differences []backend.Difference, _ error) {
+func (b *fakeBackend) Audit(ctx context.Context, lock backend.Lock) error {
 	var listed rules
 	b.edit(func() { listed, b.auditBegan = maps.Clone(b.kernel.rules), time.Now() })
 	pause.For(ctx, auditTime)
-	err := backend.Each(ctx, lock, slices.Values(names), func(name state.Name) error {
+	return backend.Each(ctx, lock, slices.Values(names), func(name state.Name) error {
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		if b.kernel.failing {
 			return errInjected
 		}
 		if believed, held := b.believed[name], b.kernel.rules[name]; listed[name] != believed && held != believed {
-			b.believed.set(name, held)
-			differences = append(differences, backend.Difference{Service: name, Object: string(name), Drift: backend.Altered})
+			return backend.ErrDrift
 		}
-		b.unnoticed = b.unnoticed && !maps.Equal(b.believed, b.kernel.rules)
 		return nil
 	})
-	return differences, err
 }
 
 func (b *fakeBackend) Inspect(ctx context.Context, lock backend.Lock, _ *state.Service) ([]backend.Difference, error) {

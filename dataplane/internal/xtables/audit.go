@@ -1,7 +1,6 @@
 package xtables
 
 import (
-	"cmp"
 	"context"
 	"slices"
 	"sync"
@@ -59,29 +58,29 @@ func (r *Ruleset) whileWriting(ctx context.Context, lock backend.Lock, read func
 }
 
 // Audit is for backend.Backend's method of that name.
-func (r *Ruleset) Audit(ctx context.Context, lock backend.Lock) (drifted []Drifted, _ error) {
-	err := r.whileWriting(ctx, lock, func(written map[Chain]bool) error {
+func (r *Ruleset) Audit(ctx context.Context, lock backend.Lock) error {
+	return r.whileWriting(ctx, lock, func(written map[Chain]bool) error {
 		found, err := r.program.list(ctx, r.owns)
 		if err != nil {
 			return err
 		}
-		chains, chainsErr := r.chains.Audit(ctx, lock, found.chains, func(chain Chain) (backend.Maybe[Rules], error) {
+		err = r.chains.Audit(ctx, lock, found.chains, func(chain Chain) (backend.Maybe[Rules], error) {
 			rules, listed := found.chains[chain]
 			if written[chain] || (!listed && r.skipped(chain)) {
 				return r.chains.Held(chain), nil
 			}
 			return backend.Maybe[Rules]{Value: rules, Exists: listed}, nil
 		})
-		hooks, hooksErr := r.hooks.Audit(ctx, lock, found.hooks, func(hook Hook) (backend.Maybe[int], error) {
+		if err != nil {
+			return err
+		}
+		return r.hooks.Audit(ctx, lock, found.hooks, func(hook Hook) (backend.Maybe[int], error) {
 			if written[hook.From] {
 				return r.hooks.Held(hook), nil
 			}
 			return backend.Maybe[int]{Value: found.hooks[hook], Exists: found.hooks[hook] > 0}, nil
 		})
-		drifted = append(driftedChains(chains), driftedHooks(hooks)...)
-		return cmp.Or(chainsErr, hooksErr)
 	})
-	return drifted, err
 }
 
 // skipped reports whether a chain that seems missing is there. The kernel's listing

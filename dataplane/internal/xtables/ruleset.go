@@ -145,6 +145,7 @@ func (r *Ruleset) Try(ctx context.Context, chains map[Chain]Rules) error {
 		add = append(add, chainEdit{Key: chain, Want: content})
 		remove = append(remove, chainEdit{Key: chain, Held: content})
 	}
+	r.writes.note(add, nil)
 	for _, table := range Tables {
 		if err := r.program.write(ctx, table, plan(inTable(table, add), nil)); err != nil {
 			r.partialWrite = r.partialWrite || errors.As(err, &partialError{})

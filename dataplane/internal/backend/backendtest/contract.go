@@ -114,18 +114,10 @@ func (s Subject) repairsDamage(t *testing.T, family state.Family, damage Damage)
 	}
 	check(t, "Commit", b.Commit(t.Context()))
 	s.expectDump(t, family, damaged, "Compare, Inspect, or an empty Commit after them,")
-
-	// Each family tries one of the two ways to repair.
-	if family == state.IPv6 {
-		s.repair(t, family, b)
-		return
+	if err := b.Audit(t.Context(), backend.NewLock()); !errors.Is(err, backend.ErrDrift) {
+		t.Fatalf("Audit = %v, want it to find drift", err)
 	}
-	found, err := b.Audit(t.Context(), backend.NewLock())
-	check(t, "Audit", err)
-	expectReported(t, "Audit", found, want)
-	s.expectDump(t, family, damaged, "Audit")
-	check(t, "Commit", b.Commit(t.Context()))
-	ExpectInSync(t, b, "after the audit")
+	s.repair(t, family, b)
 }
 
 func inspect(t *testing.T, b backend.Backend, service *state.Service) []backend.Difference {
@@ -167,7 +159,7 @@ func (s Subject) readsBesideWrites(t *testing.T, family state.Family) {
 			})
 		})
 	}
-	keepReading(func() ([]backend.Difference, error) { return b.Audit(t.Context(), lock) })
+	keepReading(func() ([]backend.Difference, error) { return nil, b.Audit(t.Context(), lock) })
 	services := g.Services()
 	keepReading(func() ([]backend.Difference, error) {
 		services = append(services[1:], services[0])
