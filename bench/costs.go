@@ -74,7 +74,8 @@ func (t *trial) costEachKind(ctx context.Context) error {
 	}
 	err := t.costOfToggles(ctx, t.toggles, t.samples, agent)
 	if err == nil {
-		err = t.costOfToggles(ctx, t.ownToggles, t.samples, agent, t.replica.PID())
+		// A collection in either program costs many changes, and must not move the median.
+		err = t.costOfToggles(ctx, t.ownToggles, 5*t.samples, agent, t.replica.PID())
 	}
 	if err == nil {
 		err = t.medianCPU(ctx, explainOne, t.samples, []int{agent}, func() error { return t.explain(ctx, t.service.Name) })
