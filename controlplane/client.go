@@ -15,10 +15,10 @@ import (
 	"k8s.io/client-go/util/connrotation"
 
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/membership"
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/view"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/watch"
 	"github.com/switchyard-proxy/switchyard/internal/program"
 	"github.com/switchyard-proxy/switchyard/internal/state"
+	"github.com/switchyard-proxy/switchyard/internal/view"
 )
 
 // connect returns the way to the API server, and its address if that is known.

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/cache"
 
@@ -52,6 +53,9 @@ type Config struct {
 	PodName, NodeName string
 	// AgentNodeSelector is a label selector for the Nodes that should run an agent.
 	AgentNodeSelector string
+	// StartupTaint, if set, is the key of a taint to remove from a Node once its
+	// agent has the current view in the kernel.
+	StartupTaint string
 
 	// MaxStreams is the number of agents beyond which this replica refuses more.
 	MaxStreams int
@@ -109,6 +113,10 @@ func (c *Config) check() error {
 		return fmt.Errorf("--service is %q, and must be NAMESPACE/NAME", c.Service)
 	case c.MaxStreams <= 0 || c.MaxStreamAge < time.Second:
 		return errors.New("--max-streams must be at least 1, and --max-stream-age at least 1s")
+	case c.StartupTaint != "" && len(validation.IsQualifiedName(c.StartupTaint)) > 0:
+		return fmt.Errorf("--startup-taint is %q, and must be a taint's key alone, with no value and no effect", c.StartupTaint)
+	case c.StartupTaint != "" && c.Manifests != "":
+		return errors.New("--startup-taint changes Nodes at the API server, so it cannot go with --manifests")
 	case c.Cores < 0:
 		return fmt.Errorf("--cores is %d, and must be a number of cores, or 0 for all", c.Cores)
 	}

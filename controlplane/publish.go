@@ -7,7 +7,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/events"
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
+	"github.com/switchyard-proxy/switchyard/internal/objects"
 )
 
 // revisionsPerRound trades the bytes that each revision adds to an update against
@@ -48,6 +48,9 @@ func (r *replica) publishBatch() {
 	r.feed.Publish(outcome, batch.Versions, batch.Triggers)
 
 	r.fleet.PutNodes(batch.Nodes)
+	if r.taints != nil {
+		r.taints.PutNodes(batch.Nodes)
+	}
 	for _, reason := range objects.Reasons {
 		r.problems.WithLabelValues(string(reason)).Set(float64(r.view.Problems(reason)))
 	}

@@ -21,12 +21,13 @@ import (
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/manifests"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/membership"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/server"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/startup"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/store"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/streams"
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/view"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/watch"
 	"github.com/switchyard-proxy/switchyard/internal/program"
 	"github.com/switchyard-proxy/switchyard/internal/state"
+	"github.com/switchyard-proxy/switchyard/internal/view"
 )
 
 // replica is the parts of a running control plane.
@@ -45,6 +46,7 @@ type replica struct {
 	fleet      *fleet.Fleet
 	peers      *fleet.Peers
 	events     *events.Recorder
+	taints     *startup.Taints // nil without --startup-taint
 	streams    *streams.Service
 	inspect    *inspect.Service
 	server     *server.Server
@@ -108,6 +110,9 @@ func Run(ctx context.Context, config Config) error {
 		})
 		start(ctx, r.bootstrap)
 	}
+	if r.taints != nil {
+		start(ctx, r.taints.Run)
+	}
 	if r.security.certificates != nil {
 		start(serving, r.security.certificates.Run)
 	}
@@ -158,6 +163,9 @@ func newReplica(config Config, spawn fleet.Spawn) (*replica, error) {
 		Replica: config.Name, Source: r.source, Store: r.store, Feed: r.feed, Fleet: r.fleet, Events: r.events, Guard: r.security.guard,
 		Spawn: spawn, MaxStreams: config.MaxStreams, MaxStreamAge: config.MaxStreamAge, Cores: config.Cores, Log: r.log, Metrics: r.registry,
 	})
+	if config.StartupTaint != "" {
+		r.taints = startup.NewTaints(config.StartupTaint, r.api.Client.CoreV1().Nodes(), r.fleet, r.streams.Stale, r.log)
+	}
 	r.peers = fleet.NewPeers(r.fleet, r.streams.Status, r.security.peerDialOptions, spawn)
 	r.inspect = &inspect.Service{
 		Replica: config.Name, Store: r.store, Feed: r.feed, Fleet: r.fleet, Peers: r.peers, Streams: r.streams,

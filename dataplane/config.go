@@ -62,6 +62,9 @@ const (
 	InitOnly
 	// Cleanup removes Switchyard's objects of every mode, and the checkpoint, and returns.
 	Cleanup
+	// Shadow follows the control plane and changes nothing on the node. It compares
+	// kube-proxy's rules with its view when asked, and serves only StatusAddress.
+	Shadow
 )
 
 // Config says how to run an agent. Start from DefaultConfig.
@@ -87,6 +90,8 @@ type Config struct {
 	Insecure bool
 	// StateDir is the folder for the checkpoint.
 	StateDir string
+	// HostRoot is where the host's /usr and /etc/cni/net.d can be read, for `switchyard check`.
+	HostRoot string
 
 	Mode Mode
 	// NodeIP, if it is a specific address, replaces the Node's own of its family.
@@ -158,6 +163,8 @@ type IPVSConfig struct {
 	ExcludeCIDRs []netip.Prefix
 	// The timeouts of the whole host's IPVS; zero leaves one alone.
 	TCPTimeout, TCPFinTimeout, UDPTimeout time.Duration
+	// DrainTimeout is how long connections get to end in IPVS, when another mode takes over from it.
+	DrainTimeout time.Duration
 }
 
 // ConntrackConfig has settings of the host's connection tracking. A zero leaves
@@ -181,12 +188,14 @@ func DefaultConfig() Config {
 		TokenFile:           trust.DefaultTokenFile,
 		CAFile:              trust.DefaultCAFile,
 		StateDir:            "/var/lib/switchyard",
+		HostRoot:            "/",
 		Mode:                IPTables,
 		MasqueradeBit:       14,
 		DetectLocal:         ClusterCIDR,
 		SyncPeriod:          30 * time.Second,
 		RepairDrift:         true,
 		IPTables:            IPTablesConfig{Variant: "auto", LocalhostNodePorts: true},
+		IPVS:                IPVSConfig{DrainTimeout: 15 * time.Minute},
 		Conntrack:           ConntrackConfig{MaxPerCore: 32768, Min: 131072, TCPEstablishedTimeout: 24 * time.Hour, TCPCloseWaitTimeout: time.Hour},
 		HealthzAddress:      "0.0.0.0:10256",
 		MetricsAddress:      "127.0.0.1:10249",
@@ -221,7 +230,7 @@ func (c *Config) Check() error {
 	case min(c.Conntrack.MaxPerCore, c.Conntrack.Min) < 0 ||
 		min(c.Conntrack.TCPEstablishedTimeout, c.Conntrack.TCPCloseWaitTimeout, c.Conntrack.UDPTimeout, c.Conntrack.UDPStreamTimeout) < 0:
 		return errors.New("the --conntrack-* sizes and timeouts cannot be negative")
-	case min(c.IPVS.TCPTimeout, c.IPVS.TCPFinTimeout, c.IPVS.UDPTimeout) < 0:
+	case min(c.IPVS.TCPTimeout, c.IPVS.TCPFinTimeout, c.IPVS.UDPTimeout, c.IPVS.DrainTimeout) < 0:
 		return errors.New("the --ipvs-* timeouts cannot be negative")
 	case c.StateDir == "":
 		return errors.New("--state-dir is empty")

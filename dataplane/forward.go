@@ -53,7 +53,8 @@ func (a *agent) forward(ctx context.Context) error {
 		Started: a.started, WriteAhead: keeper.WriteAhead, ReportDue: a.reportDue.Raise, Metrics: a.registry,
 	})
 	checker := health.Checker{Desired: desiredState, Timeout: 2 * a.SyncPeriod}
-	reporter := &report.Reporter{Mode: a.mode.Name, MasqueradeAll: a.MasqueradeAll, Desired: desiredState, Health: checker, KubeProxy: a.kubeProxy}
+	drainer := a.drainer(desiredState)
+	reporter := &report.Reporter{Mode: a.mode.Name, MasqueradeAll: a.MasqueradeAll, Desired: desiredState, Health: checker, KubeProxy: a.kubeProxy, Drainer: drainer}
 
 	var families []family
 	var takenOver []takeover.Family
@@ -63,7 +64,7 @@ func (a *agent) forward(ctx context.Context) error {
 		defer ports.Close()
 		reconciler := reconcile.New(desiredState, reconcile.Options{
 			Family: f.Family, Backend: f.Backend, Traits: a.mode.Traits, IgnoreExternalIPs: a.IgnoreExternalIPs,
-			NodeSource: nodeinfo.NewSource(a.nodeSettings(backends), f.Log), Flows: flows, HealthPorts: ports, KubeProxyRunning: a.kubeProxy.Running,
+			NodeSource: nodeinfo.NewSource(a.nodeSettings(backends.Unsupported), f.Log), Flows: flows, HealthPorts: ports, KubeProxyRunning: a.kubeProxy.Running,
 			SyncPeriod: a.SyncPeriod, MinSyncPeriod: a.MinSyncPeriod, RepairDrift: a.RepairDrift, Log: f.Log, Metrics: f.Metrics,
 		})
 		families = append(families, family{f, reconciler, flows})
@@ -71,11 +72,15 @@ func (a *agent) forward(ctx context.Context) error {
 		reporter.Reconcilers, reporter.HealthPorts = append(reporter.Reconcilers, reconciler), append(reporter.HealthPorts, ports)
 	}
 	client := stream.New(desiredState, reporter, streamOptions)
+	reporter.Examiner = a.examiner(desiredState, client)
 	reporter.Servers = httpserver.New(&httpserver.Options{
 		HealthzAddress: a.HealthzAddress, MetricsAddress: a.MetricsAddress, StatusAddress: a.StatusAddress, BindHardFail: a.BindHardFail,
 		OtherPages: a.Pages, Node: a.Node, Mode: a.mode, Desired: desiredState, Health: checker, KubeProxy: a.kubeProxy,
 		Stale: client.Stale, FaultChanged: a.reportDue.Raise, Log: a.Logger, Registry: a.registry,
 	})
+	if !a.mode.AdoptsVirtualServers {
+		a.kubeProxy.Drainer = drainer
+	}
 	a.kubeProxy.Init(ctx, desiredState, takenOver)
 
 	group, ctx := errgroup.WithContext(ctx)
@@ -90,7 +95,7 @@ func (a *agent) forward(ctx context.Context) error {
 			select {
 			case <-f.reconciler.FirstWrite():
 				// Until the old rules are gone, they can send a flow to an endpoint that no longer exists.
-				f.RemoveOthers(ctx, a.kubeProxy, f.flows.SuspectAll)
+				f.RemoveOthers(ctx, a.kubeProxy, drainer, f.flows.SuspectAll)
 			case <-ctx.Done():
 			}
 		})

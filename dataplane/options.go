@@ -3,16 +3,20 @@ package dataplane
 import (
 	"context"
 	"fmt"
+	"net/netip"
 	"os"
 
 	"google.golang.org/grpc"
 
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/desired"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/examine"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/iptables"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/ipvs"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/kubeapi"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/modes"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/nodeinfo"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/stream"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/takeover"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/xtables"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	"github.com/switchyard-proxy/switchyard/internal/trust"
@@ -24,7 +28,7 @@ func (a *agent) streamOptions() (stream.Options, error) {
 	api := kubeapi.New(a.Master, a.Kubeconfig, state.Name(a.ControlPlaneService))
 	noAPI := api.Check()
 	options := stream.Options{
-		Node: a.Node, Mode: a.mode.Name, Addresses: a.ControlPlane, Discover: api.Replicas,
+		Node: a.Node, Mode: a.mode.Name, Shadow: a.Task == Shadow, Addresses: a.ControlPlane, Discover: api.Replicas,
 		ReportDue: a.reportDue, Log: a.Logger, Metrics: a.registry,
 	}
 	if len(a.ControlPlane) == 0 && noAPI != nil {
@@ -73,9 +77,32 @@ func (a *agent) requiredFamily() state.Family {
 	return state.IPv4
 }
 
-func (a *agent) nodeSettings(backends modes.Backends) nodeinfo.Settings {
+// kubeProxyAddresses are the agent's own, since it has kube-proxy's configuration.
+func (a *agent) kubeProxyAddresses() takeover.Addresses {
+	return takeover.Addresses{Health: a.HealthzAddress, Metrics: a.MetricsAddress}
+}
+
+func (a *agent) examiner(desiredState *desired.State, client *stream.Client) *examine.Examiner {
+	return examine.New(examine.Options{
+		Mode: a.mode, Shadow: a.Task == Shadow, Node: a.nodeSettings(nil),
+		MasqueradeAll: a.MasqueradeAll, IgnoreExternalIPs: a.IgnoreExternalIPs, LocalhostNodePorts: a.IPTables.LocalhostNodePorts,
+		KubeProxy: a.kubeProxyAddresses(), HostRoot: a.HostRoot, Desired: desiredState, Stream: client,
+	})
+}
+
+func (a *agent) drainer(desiredState *desired.State) *ipvs.Drainer {
+	return &ipvs.Drainer{
+		Timeout: a.IPVS.DrainTimeout, Exclude: a.IPVS.ExcludeCIDRs, Changed: a.reportDue.Raise, Log: a.Logger,
+		NodeAddrs: func() []netip.Addr {
+			node, _ := desiredState.Stack(state.Unnamed).Node() // the reconciler reports a record that cannot be read
+			return append([]netip.Addr{a.NodeIP}, node.Addrs...)
+		},
+	}
+}
+
+func (a *agent) nodeSettings(unsupported map[state.Family]error) nodeinfo.Settings {
 	settings := nodeinfo.Settings{
-		NodeIP: a.NodeIP, Unsupported: backends.Unsupported, NodePortCIDRs: a.NodePortCIDRs,
+		NodeIP: a.NodeIP, Unsupported: unsupported, NodePortCIDRs: a.NodePortCIDRs,
 		NodePortsOnPrimary: a.NodePortsOnPrimary, PrimaryByDefault: a.mode.NodePortsOnPrimary,
 	}
 	switch a.DetectLocal {

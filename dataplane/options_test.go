@@ -10,7 +10,7 @@ func TestOnlyNFTablesModeKeepsNodePortsToTheNodesOwnIPsByDefault(t *testing.T) {
 	for name, want := range map[Mode]bool{IPTables: false, IPVS: false, NFTables: true} {
 		mode, err := modes.Lookup(string(name))
 		a := agent{Config: Config{Mode: name}, mode: mode}
-		if got := a.nodeSettings(modes.Backends{}); err != nil || got.PrimaryByDefault != want || got.NodePortsOnPrimary {
+		if got := a.nodeSettings(nil); err != nil || got.PrimaryByDefault != want || got.NodePortsOnPrimary {
 			t.Errorf("%s mode: got %+v, %v", name, got, err)
 		}
 	}

@@ -37,13 +37,18 @@ func Run(ctx context.Context, config Config) error {
 	a := &agent{Config: config, started: time.Now(), registry: program.NewRegistry("agent"), reportDue: wake.New()}
 	a.Logger = cmp.Or(a.Logger, zap.NewNop())
 	a.mode, _ = modes.Lookup(string(a.Mode)) // Check has found it
-	if a.Mode == Auto && a.Task != Cleanup {
+	switch {
+	case a.Mode != Auto || a.Task == Cleanup:
+	case a.Task == Shadow:
+		a.mode = modes.Foresee(ctx)
+	default:
 		a.mode = modes.Choose(a.requiredFamily(), a.Logger)
 	}
+	if a.Task == Shadow {
+		return a.shadow(ctx)
+	}
 	a.kubeProxy = takeover.NewMonitor(takeover.Options{
-		// The agent has kube-proxy's configuration, and so its addresses.
-		Addresses:    takeover.Addresses{Health: a.HealthzAddress, Metrics: a.MetricsAddress},
-		ExcludeCIDRs: a.IPVS.ExcludeCIDRs, StatusChanged: a.reportDue.Raise, Log: a.Logger, Metrics: a.registry,
+		Addresses: a.kubeProxyAddresses(), ExcludeCIDRs: a.IPVS.ExcludeCIDRs, StatusChanged: a.reportDue.Raise, Log: a.Logger, Metrics: a.registry,
 	})
 	switch a.Task {
 	case Cleanup:
@@ -77,7 +82,7 @@ func (a *agent) initOnly(ctx context.Context) error {
 	}
 	defer backends.Close()
 	err = host.Conntrack(a.Conntrack).Apply()
-	if err == nil && a.mode.PrepareLoopback != nil && a.nodeSettings(backends).NodePortsOnLoopback() {
+	if err == nil && a.mode.PrepareLoopback != nil && a.nodeSettings(backends.Unsupported).NodePortsOnLoopback() {
 		err = a.mode.PrepareLoopback(a.modeOptions())
 	}
 	if err == nil {

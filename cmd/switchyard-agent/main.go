@@ -5,12 +5,15 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"runtime/debug"
 	"strconv"
 
 	"github.com/spf13/cobra"
 	"go.uber.org/zap"
+	kubeproxy "k8s.io/kube-proxy/config/v1alpha1"
+	"sigs.k8s.io/yaml"
 
 	"github.com/switchyard-proxy/switchyard/dataplane"
 	"github.com/switchyard-proxy/switchyard/internal/program"
@@ -69,6 +72,17 @@ func run(ctx context.Context, o *options) error {
 	}
 	if cause := context.Cause(ctx); errors.Is(cause, errFileChanged) {
 		return cause
+	}
+	return nil
+}
+
+func writeFile(path string, c *kubeproxy.KubeProxyConfiguration) error {
+	content, err := yaml.Marshal(c)
+	if err == nil {
+		err = os.WriteFile(path, content, 0o644)
+	}
+	if err != nil {
+		return fmt.Errorf("--write-config-to: %w", err)
 	}
 	return nil
 }

@@ -16,6 +16,7 @@ import (
 	netutils "k8s.io/utils/net"
 
 	"github.com/switchyard-proxy/switchyard/dataplane"
+	"github.com/switchyard-proxy/switchyard/internal/proxyconfig"
 )
 
 // settings is the command line and the file, put together and checked.
@@ -41,9 +42,7 @@ func (o *options) resolve(file source) (settings, error) {
 func (o *options) combine(file source) (settings, error) {
 	s := settings{agent: o.agent, proxy: o.proxy.DeepCopy()}
 	if o.configFile == "" {
-		// nftables mode has no flags of its own, and none at all for the bit.
-		from, to := s.proxy.IPTables, &s.proxy.NFTables
-		to.MasqueradeAll, to.SyncPeriod, to.MinSyncPeriod = from.MasqueradeAll, from.SyncPeriod, from.MinSyncPeriod
+		proxyconfig.CompleteFromFlags(s.proxy)
 	} else if err := s.load(o, file); err != nil {
 		return s, fmt.Errorf("--config %s: %w", o.configFile, err)
 	}
@@ -51,6 +50,8 @@ func (o *options) combine(file source) (settings, error) {
 	switch {
 	case o.cleanup && o.initOnly:
 		return s, errors.New("--cleanup and --init-only cannot go together")
+	case o.shadow && (o.cleanup || o.initOnly):
+		return s, errors.New("--shadow changes nothing on the node, so it cannot go with --cleanup or --init-only")
 	case o.agent.AwaitKubeProxy && !o.cleanup:
 		return s, errors.New("--await-kube-proxy needs --cleanup")
 	case o.cleanup:
@@ -63,13 +64,29 @@ func (o *options) combine(file source) (settings, error) {
 		}
 	case o.initOnly:
 		s.agent.Task = dataplane.InitOnly
+	case o.shadow:
+		s.agent.Task = dataplane.Shadow
 	}
 	err := cmp.Or(s.translate(o), s.agent.Check())
 	if err != nil && o.configFile != "" {
 		return s, fmt.Errorf("--config %s (a field is named by its flag): %w", o.configFile, err)
 	}
-	s.warnings = append(s.warnings, s.ignored(o)...)
+	s.warnings = append(s.warnings, proxyconfig.Ignored(s.proxy, s.idleFlags(o), o.configFile == "")...)
 	return s, err
+}
+
+// idleFlags names the flags that were given and have no effect. The settings must have been translated.
+func (s *settings) idleFlags(o *options) []string {
+	names := proxyconfig.Given(o.idle)
+	// An address that has a port of its own wins over these old flags.
+	port := func(flag string, number, usual uint16, address string) {
+		if used, _ := netip.ParseAddrPort(address); number != usual && number != used.Port() {
+			names = append(names, flag)
+		}
+	}
+	port("--healthz-port", o.healthzPort, defaultHealthzPort, s.agent.HealthzAddress)
+	port("--metrics-port", o.metricsPort, defaultMetricsPort, s.agent.MetricsAddress)
+	return names
 }
 
 // load replaces the fielded flags by the file, as kube-proxy does.
@@ -77,10 +94,10 @@ func (s *settings) load(o *options, file source) (err error) {
 	if file.err != nil {
 		return file.err
 	}
-	if s.proxy, s.warnings, err = decodeFile(file.content); err != nil {
+	if s.proxy, s.warnings, err = proxyconfig.Decode(file.content); err != nil {
 		return err
 	}
-	fromFile := fieldedFlags(s.proxy)
+	fromFile := proxyconfig.FieldedFlags(s.proxy)
 	o.fielded.VisitAll(func(flag *pflag.Flag) {
 		field := fromFile.Lookup(flag.Name).Value
 		switch {
@@ -106,7 +123,7 @@ func (s *settings) addGates(gates map[string]bool) {
 		if s.proxy.FeatureGates == nil {
 			s.proxy.FeatureGates = map[string]bool{}
 		}
-		if gate == externalIPsGate && on && !allowsExternalIPs(s.proxy) {
+		if gate == proxyconfig.ExternalIPsGate && on && !allowsExternalIPs(s.proxy) {
 			s.warnings = append(s.warnings, "--feature-gates="+gate+"=true is ignored: --config turns that gate off")
 		} else {
 			s.proxy.FeatureGates[gate] = on
@@ -115,7 +132,7 @@ func (s *settings) addGates(gates map[string]bool) {
 }
 
 func allowsExternalIPs(c *kubeproxy.KubeProxyConfiguration) bool {
-	on, given := c.FeatureGates[externalIPsGate]
+	on, given := c.FeatureGates[proxyconfig.ExternalIPsGate]
 	return on || !given
 }
 
@@ -124,16 +141,8 @@ func (s *settings) translate(o *options) error {
 	a, p := &s.agent, s.proxy
 	a.Node = cmp.Or(strings.ToLower(strings.TrimSpace(p.HostnameOverride)), a.Node)
 	a.Kubeconfig, a.Mode, a.BindHardFail = p.ClientConnection.Kubeconfig, dataplane.Mode(cmp.Or(p.Mode, "iptables")), p.BindAddressHardFail
-	a.MasqueradeAll, a.MasqueradeBit = p.IPTables.MasqueradeAll, int(*p.IPTables.MasqueradeBit)
-	switch a.Mode {
-	case dataplane.IPVS:
-		a.SyncPeriod, a.MinSyncPeriod = p.IPVS.SyncPeriod.Duration, p.IPVS.MinSyncPeriod.Duration
-	case dataplane.NFTables:
-		a.SyncPeriod, a.MinSyncPeriod = p.NFTables.SyncPeriod.Duration, p.NFTables.MinSyncPeriod.Duration
-		a.MasqueradeAll, a.MasqueradeBit = p.NFTables.MasqueradeAll, int(*p.NFTables.MasqueradeBit)
-	default:
-		a.SyncPeriod, a.MinSyncPeriod = p.IPTables.SyncPeriod.Duration, p.IPTables.MinSyncPeriod.Duration
-	}
+	ofMode := proxyconfig.InEffect(p)
+	a.MasqueradeAll, a.MasqueradeBit, a.SyncPeriod, a.MinSyncPeriod = ofMode.MasqueradeAll, ofMode.MasqueradeBit, ofMode.SyncPeriod, ofMode.MinSyncPeriod
 	a.DetectLocal, a.PodInterface = dataplane.DetectLocal(cmp.Or(p.DetectLocalMode, "ClusterCIDR")), p.DetectLocal.BridgeInterface
 	if a.DetectLocal == dataplane.InterfaceNamePrefix {
 		a.PodInterface = p.DetectLocal.InterfaceNamePrefix
@@ -141,7 +150,7 @@ func (s *settings) translate(o *options) error {
 	a.IgnoreExternalIPs = !allowsExternalIPs(p)
 	a.IPTables.LocalhostNodePorts = *p.IPTables.LocalhostNodePorts
 	a.IPVS = dataplane.IPVSConfig{
-		Scheduler: p.IPVS.Scheduler, StrictARP: p.IPVS.StrictARP,
+		Scheduler: p.IPVS.Scheduler, StrictARP: p.IPVS.StrictARP, DrainTimeout: a.IPVS.DrainTimeout,
 		TCPTimeout: p.IPVS.TCPTimeout.Duration, TCPFinTimeout: p.IPVS.TCPFinTimeout.Duration, UDPTimeout: p.IPVS.UDPTimeout.Duration,
 	}
 	a.Conntrack = dataplane.ConntrackConfig{

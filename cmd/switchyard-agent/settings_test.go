@@ -43,6 +43,14 @@ func mustResolve(t *testing.T, line, file string) settings {
 	return s
 }
 
+func TestTheCommandHasTheDefaultsOfTheLibrary(t *testing.T) {
+	got, want := mustResolve(t, "", "").agent, dataplane.DefaultConfig()
+	want.Node, want.NodeIP = got.Node, got.NodeIP
+	if !reflect.DeepEqual(got, want) {
+		t.Errorf("got %+v, want %+v", got, want)
+	}
+}
+
 func TestKubeadmsFileMeansTheDefaults(t *testing.T) {
 	content, err := os.ReadFile("testdata/kubeadm.yaml")
 	if err != nil {

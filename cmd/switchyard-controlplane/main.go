@@ -47,6 +47,7 @@ func main() {
 	flags.StringSliceVar(&config.Peers, "peers", nil, "The gRPC addresses of all replicas, as HOST:PORT. By default they are read from the slices of --service.")
 	flags.StringVar(&config.Service, "service", config.Service, "The replicas' own Service, as NAMESPACE/NAME.")
 	flags.StringVar(&config.AgentNodeSelector, "agent-node-selector", config.AgentNodeSelector, "A label selector for the Nodes that should run an agent.")
+	flags.StringVar(&config.StartupTaint, "startup-taint", "", "The key of a taint to remove from each Node once its agent has the current view in the kernel.")
 	flags.IntVar(&config.MaxStreams, "max-streams", config.MaxStreams, "The number of agents beyond which this replica refuses more.")
 	flags.DurationVar(&config.MaxStreamAge, "max-stream-age", config.MaxStreamAge, "The longest that an agent stays before it picks a replica again.")
 	flags.IntVar(&config.Cores, "cores", config.Cores, "How many cores this replica has been given; under churn it uses about 0.6 of each. By default $CPU_REQUEST, or else all.")

@@ -1,6 +1,6 @@
 // Package cli is the verbs of the switchyard command: their arguments, the calls
 // they make and their exit status. Package reach finds them a replica, and package
-// show prints the answers. They change nothing in a cluster.
+// show prints the answers. Only migrate changes anything in a cluster.
 package cli
 
 import (
@@ -45,8 +45,8 @@ type Tool struct {
 func New(commandLine []string) *Tool {
 	t := &Tool{format: show.Table, Root: &cobra.Command{
 		Use:   "switchyard",
-		Short: "See what a Switchyard fleet is doing",
-		Long: `See what a Switchyard fleet is doing.
+		Short: "See what a Switchyard fleet is doing, and move a cluster to it",
+		Long: `See what a Switchyard fleet is doing, and move a cluster to it from kube-proxy.
 
 The replicas, their CA and a token are found through the kubeconfig. The exit
 status is 0 if all is well, 2 if the answer is that something is wrong, and 1 if
@@ -76,13 +76,14 @@ there is no answer.`,
 	completeFlag(t.Root, "output", cobra.FixedCompletions(show.Formats, cobra.ShellCompDirectiveNoFileComp))
 	completeFlag(t.Root, "namespace", t.completer(namespaces))
 
-	t.Root.AddCommand(t.statusCommand(), t.snapshotCommand(), t.waitCommand(), t.explainCommand(), t.dashboardCommand(), &cobra.Command{
-		Use: "version", Short: "Print the release", Args: cobra.NoArgs,
-		RunE: func(command *cobra.Command, _ []string) error {
-			_, err := fmt.Fprintln(command.OutOrStdout(), "switchyard", program.Version())
-			return err
-		},
-	})
+	t.Root.AddCommand(t.statusCommand(), t.snapshotCommand(), t.waitCommand(), t.explainCommand(), t.dashboardCommand(),
+		t.checkCommand(), t.diffCommand(), t.migrateCommand(), &cobra.Command{
+			Use: "version", Short: "Print the release", Args: cobra.NoArgs,
+			RunE: func(command *cobra.Command, _ []string) error {
+				_, err := fmt.Fprintln(command.OutOrStdout(), "switchyard", program.Version())
+				return err
+			},
+		})
 	return t
 }
 
@@ -102,6 +103,7 @@ type call struct {
 	printer show.Printer
 	// notes is for what is not the answer.
 	notes io.Writer
+	input io.Reader
 }
 
 // verb runs f with a client, and makes its error fit to print.
@@ -114,7 +116,7 @@ func (t *Tool) verb(f func(context.Context, call) error) func(*cobra.Command, []
 		defer client.Close()
 		out := command.OutOrStdout()
 		printer := show.Printer{Out: out, Format: t.format, Colour: isTerminal(out) && os.Getenv("NO_COLOR") == ""}
-		if err := f(command.Context(), call{t, client, args, printer, command.ErrOrStderr()}); err != nil {
+		if err := f(command.Context(), call{t, client, args, printer, command.ErrOrStderr(), command.InOrStdin()}); err != nil {
 			return errors.New(advise(err))
 		}
 		return nil

@@ -6,6 +6,8 @@ import (
 	"strings"
 
 	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
 // serviceKinds are kubectl's ways to write the kind.
@@ -39,3 +41,6 @@ func (c call) serviceNamespace() (string, error) {
 	}
 	return c.Namespace()
 }
+
+// ownService is that of the replicas.
+func (c call) ownService() state.Name { return state.Name(c.options.Service) }

@@ -38,7 +38,7 @@ func (v *statusVerb) checkWait(command *cobra.Command, args []string) error {
 
 // awaitHealth asks until the answer is healthy or the time is up, and prints the last answer.
 func (v *statusVerb) awaitHealth(ctx context.Context, c call) error {
-	v.NeedsFirstSync = true
+	v.NeedsFirstSync, v.NeedsLiveAgent = true, v.filter.GetName() != ""
 	waiting, cancel := context.WithTimeout(ctx, v.wait)
 	defer cancel()
 	deadline, _ := waiting.Deadline()

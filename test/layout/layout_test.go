@@ -32,13 +32,13 @@ type rule struct {
 var rules = []rule{
 	{
 		name:     "the control plane's core uses no API client",
-		packages: "controlplane/internal/objects controlplane/internal/store controlplane/internal/manifests controlplane/internal/view controlplane/internal/feed controlplane/internal/fleet controlplane/internal/explain controlplane/internal/barrier",
+		packages: "internal/objects controlplane/internal/store controlplane/internal/manifests internal/view controlplane/internal/feed controlplane/internal/fleet controlplane/internal/explain controlplane/internal/barrier",
 		mustNot:  "k8s.io/client-go/...",
 	},
 	{
 		name:     "the control plane's pipeline runs one way",
-		packages: "controlplane/internal/objects controlplane/internal/store controlplane/internal/watch controlplane/internal/manifests",
-		mustNot:  "controlplane/internal/view controlplane/internal/feed controlplane/internal/fleet controlplane/internal/streams",
+		packages: "internal/objects controlplane/internal/store controlplane/internal/watch controlplane/internal/manifests",
+		mustNot:  "internal/view controlplane/internal/feed controlplane/internal/fleet controlplane/internal/streams",
 	},
 	{
 		name:     "the agent links no API client",

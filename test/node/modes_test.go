@@ -56,7 +56,9 @@ func testRoundTrip(s *stage, other proxy.Mode) {
 	load := s.startLoad(service)
 
 	s.must(agent.Stop())
-	agent = s.launch(other, s.node)
+	// IPVS remembers a closed connection for two minutes.
+	const briefDrain = "--ipvs-drain-timeout=2s"
+	agent = s.launch(other, s.node, briefDrain)
 	harness.Eventually(s.t, func() error {
 		left := s.readKernel()[s.Mode]
 		if other == proxy.IPVS { // which has iptables rules of its own
@@ -72,7 +74,7 @@ func testRoundTrip(s *stage, other proxy.Mode) {
 
 	s.must(agent.Stop())
 	s.Apply(service.BackedBy(s.a)...)
-	s.launch(s.Mode, s.node)
+	s.launch(s.Mode, s.node, briefDrain)
 	s.awaitKernel("back in the first mode", before)
 	load.reaches(s.a)
 	load.finish()

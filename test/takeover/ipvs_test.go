@@ -3,8 +3,15 @@
 package takeover
 
 import (
+	"fmt"
+	"strings"
 	"testing"
+	"time"
 
+	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
+	"github.com/switchyard-proxy/switchyard/test/harness"
+	"github.com/switchyard-proxy/switchyard/test/lab"
+	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
@@ -19,4 +26,38 @@ func TestTakeoverAndRollbackWithIPVS(t *testing.T) {
 		{proxy.IPVS, proxy.IPTablesNFT},
 		{proxy.IPTablesNFT, proxy.IPVS},
 	})
+}
+
+func TestConnectionsOutlastAMoveFromKubeProxysIPVS(t *testing.T) {
+	m := newMigration(t, route{proxy.IPVS, proxy.NFTables})
+	fleet, traffic := harness.Inspect(t, m.ControlPlanes[0].Address), m.startLoad()
+	flows := load{t, map[string]*lab.Traffic{}}
+	for _, ip := range m.node.IP {
+		for from, frontend := range map[*lab.Host]objects.Frontend{m.client.Host: objects.ClusterIP, m.node.Host: objects.ClusterIP, m.outsider: objects.NodePort} {
+			for _, target := range m.busy.Targets(frontend, ip) {
+				flow, err := from.StartFlow(target, time.Second)
+				m.must(err)
+				flows.traffic[fmt.Sprint("one connection from ", from, " to ", target)] = flow
+			}
+		}
+	}
+	m.startAgent("--ipvs-drain-timeout=1h")
+	flows.expectNoFailure("the agent's start")
+	m.must(m.kubeProxy.Kill())
+	fleet.AwaitNode(m.node.Name, func(n *pb.NodeStatus) bool { return n.GetProxy() == pb.Proxy_PROXY_DRAINING })
+	m.Apply(m.empty.BackedBy(m.server)...)
+	m.Expect(m.client.Host, m.empty.Target(lab.IPv4), harness.Reaches(m.server))
+	flows.expectNoFailure("the takeover")
+
+	for _, flow := range flows.traffic {
+		flow.Stop()
+	}
+	// IPVS remembers a closed connection for two minutes.
+	time.Sleep(time.Minute)
+	m.awaitNone(kubeProxyObject)
+	if routes := m.run("ip route show table all"); strings.Contains(routes, "proto 83") {
+		t.Errorf("the drain has left its routes:\n%s", routes)
+	}
+	fleet.AwaitNode(m.node.Name, func(n *pb.NodeStatus) bool { return n.GetProxy() == pb.Proxy_PROXY_SWITCHYARD })
+	traffic.expectNoFailure("the drain")
 }

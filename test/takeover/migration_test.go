@@ -18,7 +18,11 @@ import (
 	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
 )
 
-const statusPort = 10282
+const (
+	statusPort = 10282
+	// briefDrain spares the two minutes for which IPVS remembers a closed connection.
+	briefDrain = "--ipvs-drain-timeout=2s"
+)
 
 var (
 	clusterCIDR = "--cluster-cidr=" + lab.PodRange.String()
@@ -90,9 +94,10 @@ func (m *migration) startKubeProxy() {
 }
 
 // startAgent returns once it is ready, and has seen kube-proxy.
-func (m *migration) startAgent() {
+func (m *migration) startAgent(flags ...string) {
 	m.t.Helper()
-	m.agent = m.StartProxyAs(harness.Switchyard, m.to, m.node, clusterCIDR, fmt.Sprint("--status-bind-address=127.0.0.1:", statusPort))
+	m.agent = m.StartProxyAs(harness.Switchyard, m.to, m.node,
+		append([]string{clusterCIDR, briefDrain, fmt.Sprint("--status-bind-address=127.0.0.1:", statusPort)}, flags...)...)
 	m.awaitPage(statusPort, "/readyz")
 	m.awaitKubeProxySeen()
 }
@@ -113,7 +118,7 @@ func (m *migration) agentFlags() []string {
 	return []string{
 		"--insecure", "--control-plane=" + m.ControlPlanes[0].Address, "--hostname-override=" + m.node.Name, "--proxy-mode=" + m.to.ProxyMode(),
 		"--conntrack-max-per-core=0", "--conntrack-tcp-timeout-established=0", "--conntrack-tcp-timeout-close-wait=0",
-		clusterCIDR, fmt.Sprint("--status-bind-address=127.0.0.1:", statusPort),
+		clusterCIDR, briefDrain, fmt.Sprint("--status-bind-address=127.0.0.1:", statusPort),
 	}
 }
 
@@ -261,7 +266,7 @@ func (m *migration) startLoad() load {
 			for _, target := range m.busy.Targets(frontend, m.node.IP[family]) {
 				m.Expect(from, target, harness.Reaches(m.server))
 				l.traffic[fmt.Sprint("new connections to ", target)] = from.StartTraffic(target, interval)
-				// IPVS keeps connections in a table of its own, so they cannot move in or out of it.
+				// IPVS keeps connections in a table of its own, so they cannot move into it, and leave it only by a drain.
 				if target.Protocol == lab.TCP && (m.from == proxy.IPVS) == (m.to == proxy.IPVS) {
 					flow, err := from.StartFlow(target, interval)
 					m.must(err)

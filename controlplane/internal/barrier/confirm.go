@@ -35,7 +35,7 @@ func (s *Service) Confirm(ctx context.Context, request *pb.ConfirmRequest, send 
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 
-	response := &pb.ConfirmResponse{Absent: s.Fleet.Absent(), Connected: slices.Collect(maps.Keys(s.Fleet.Connected()))}
+	response := &pb.ConfirmResponse{Absent: s.Fleet.Absent(), Connected: slices.Collect(maps.Keys(s.Fleet.Live()))}
 	if err := send(response); err != nil {
 		return err
 	}
@@ -48,7 +48,7 @@ func (s *Service) Confirm(ctx context.Context, request *pb.ConfirmRequest, send 
 	defer ticker.Stop()
 	for response, scan := (&pb.ConfirmResponse{CaughtUp: true}), true; ; {
 		if scan {
-			for node, stream := range s.Fleet.Connected() {
+			for node, stream := range s.Fleet.Live() {
 				if !asked[stream] {
 					asked[stream] = true
 					askers.Go(func() { passBarrier(ctx, node, stream, request.GetService(), outcomes) })

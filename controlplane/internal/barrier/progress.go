@@ -17,6 +17,8 @@ type progress struct {
 	// wanted has the Nodes that this replica has known to want an agent, and
 	// counted the others that have been in its fleet status.
 	wanted, counted map[string]bool
+	// live has the nodes that some replica has named as its own, which no shadow is.
+	live map[string]bool
 
 	caughtUp map[string]bool  // by address, for each replica that has answered at all
 	failures map[string]error // by address, of the last call
@@ -25,7 +27,7 @@ type progress struct {
 func newProgress() *progress {
 	return &progress{
 		expected: map[string]string{}, confirmed: map[string]bool{}, refused: map[string]string{},
-		wanted: map[string]bool{}, counted: map[string]bool{}, caughtUp: map[string]bool{}, failures: map[string]error{},
+		wanted: map[string]bool{}, counted: map[string]bool{}, live: map[string]bool{}, caughtUp: map[string]bool{}, failures: map[string]error{},
 	}
 }
 
@@ -46,14 +48,25 @@ func (p *progress) add(from update) {
 		}
 	}
 	for _, node := range from.response.GetConnected() {
-		p.expected[node] = from.address
+		p.expected[node], p.live[node] = from.address, true
 	}
 	for _, node := range from.response.GetConfirmed() {
 		p.expected[node], p.confirmed[node] = from.address, true
 	}
 	for _, refusal := range from.response.GetRefused() {
-		p.expected[refusal.GetNode()], p.refused[refusal.GetNode()] = from.address, refusal.GetReason()
+		node := refusal.GetNode()
+		p.expected[node], p.refused[node], p.live[node] = from.address, refusal.GetReason(), true
 	}
+}
+
+// dropShadows stops waiting for nodes whose only agent is a shadow.
+func (p *progress) dropShadows(fleetStatus fleet.Status) {
+	if fleetStatus.Summary.GetShadow() == 0 {
+		return
+	}
+	maps.DeleteFunc(p.expected, func(node, _ string) bool {
+		return !p.live[node] && !p.confirmed[node] && fleetStatus.Node(node).GetState() == pb.NodeState_NODE_STATE_SHADOW
+	})
 }
 
 // dropDeparted stops waiting for the Nodes that wanted an agent at an earlier call and no

@@ -67,7 +67,8 @@ func (s *Service) Wait(ctx context.Context, request *pb.WaitRequest) (*pb.WaitRe
 		return nil, status.Error(codes.Unavailable, err.Error())
 	}
 	p := newProgress()
-	for _, node := range s.Peers.Status().Nodes {
+	fleetStatus := s.Peers.Status()
+	for _, node := range fleetStatus.Nodes {
 		p.expected[node.GetName()] = ownAddress
 	}
 	done := s.runBarrier(waiting, p, readToProto(read))
@@ -76,7 +77,7 @@ func (s *Service) Wait(ctx context.Context, request *pb.WaitRequest) (*pb.WaitRe
 	if read.ReadAt == (state.Versions{}) { // manifests have no versions
 		proxied = s.Store.Service(service) != nil
 	}
-	response := &pb.WaitResponse{Done: done, Proxied: proxied, Nodes: uint32(len(p.expected))}
+	response := &pb.WaitResponse{Done: done, Proxied: proxied, Nodes: uint32(len(p.expected)), Shadows: fleetStatus.Summary.GetShadow()}
 	if !done {
 		s.Peers.Refresh(ctx)
 		response.Stragglers = p.stragglers(s.Peers.Status().Node)
@@ -96,7 +97,9 @@ func (s *Service) runBarrier(ctx context.Context, p *progress, request *pb.Confi
 	updates, called := make(chan update), map[string]bool{}
 	ticker := time.NewTicker(firstReplyTimeout)
 	defer ticker.Stop()
-	p.dropDeparted(s.wantsAgent, s.Peers.Status())
+	fleetStatus := s.Peers.Status()
+	p.dropDeparted(s.wantsAgent, fleetStatus)
+	p.dropShadows(fleetStatus)
 	for early := true; ; {
 		for _, address := range append(s.Peers.Others(), ownAddress) {
 			if !called[address] {
@@ -107,9 +110,14 @@ func (s *Service) runBarrier(ctx context.Context, p *progress, request *pb.Confi
 		select {
 		case from := <-updates:
 			p.add(from)
+			// Another replica takes a node for absent if its shadow is on this one.
+			if len(from.response.GetAbsent()) > 0 {
+				p.dropShadows(fleetStatus)
+			}
 		case <-ticker.C:
-			early = false
-			p.dropDeparted(s.wantsAgent, s.Peers.Status())
+			early, fleetStatus = false, s.Peers.Status()
+			p.dropDeparted(s.wantsAgent, fleetStatus)
+			p.dropShadows(fleetStatus)
 		case <-ctx.Done():
 			return false
 		}

@@ -22,6 +22,8 @@ type overview struct {
 	Replicas []message      `json:"replicas"`
 	Causes   []tally[cause] `json:"causes"`
 	Agents   []tally[agent] `json:"agents"`
+	// Migration is left out unless one is under way.
+	Migration *message `json:"migration,omitempty"`
 
 	// Zones is left out for a caller that has this layout already.
 	Layout string `json:"layout"`
@@ -51,6 +53,9 @@ func (a *api) overview(r *http.Request, q query) (overview, error) {
 	o := overview{
 		Time: c.taken.UTC(), Replicas: messages(c.replicas), Causes: c.causes, Agents: c.agents,
 		Layout: c.layout, LagMs: make([]int64, len(c.nodes)),
+	}
+	if c.migration != nil {
+		o.Migration = &message{c.migration}
 	}
 	if q.Get("layout") != c.layout {
 		o.Zones = c.zones
@@ -83,6 +88,7 @@ func (s search) findsNode(node *pb.NodeStatus) bool {
 
 var severity = [...]int{
 	pb.NodeState_NODE_STATE_FAILING: 4, pb.NodeState_NODE_STATE_STALE: 3, pb.NodeState_NODE_STATE_DISCONNECTED: 2, pb.NodeState_NODE_STATE_NO_AGENT: 1,
+	pb.NodeState_NODE_STATE_SHADOW: 0,
 }
 
 // worseFirst keeps the list still. It ignores normal lags, and tells others apart

@@ -51,7 +51,7 @@ func (q query) states() (states []pb.NodeState, _ error) {
 	for _, text := range q.Values["state"] {
 		state := pb.NodeState(pb.NodeState_value[prefix+strings.TrimPrefix(strings.ToUpper(text), prefix)])
 		if state == pb.NodeState_NODE_STATE_UNSPECIFIED {
-			return nil, status.Errorf(codes.InvalidArgument, "state is %q, and must be in_sync, behind, failing, stale, disconnected or no_agent", text)
+			return nil, status.Errorf(codes.InvalidArgument, "state is %q, and must be in_sync, behind, failing, stale, disconnected, no_agent or shadow", text)
 		}
 		states = append(states, state)
 	}

@@ -27,13 +27,14 @@ const (
 
 // fleetStatus is the whole fleet at one time, arranged for the overview. It is immutable.
 type fleetStatus struct {
-	taken    time.Time
-	replicas []*pb.ReplicaStatus
-	nodes    []*pb.NodeStatus // by zone, then name
-	zones    []zone
-	layout   string // changes when zones does
-	causes   []tally[cause]
-	agents   []tally[agent]
+	taken     time.Time
+	replicas  []*pb.ReplicaStatus
+	nodes     []*pb.NodeStatus // by zone, then name
+	zones     []zone
+	layout    string // changes when zones does
+	causes    []tally[cause]
+	agents    []tally[agent]
+	migration *pb.Migration // nil unless one is under way
 }
 
 type zone struct {
@@ -86,7 +87,7 @@ func readStatus(ctx context.Context, inspect pb.InspectServer) (*fleetStatus, er
 		for _, node := range page.GetNodes() {
 			byZone[node.GetZone()] = append(byZone[node.GetZone()], node)
 		}
-		c.replicas, token = page.GetReplicas(), page.GetNextPageToken()
+		c.replicas, c.migration, token = page.GetReplicas(), page.GetSummary().GetMigration(), page.GetNextPageToken()
 	}
 	for _, name := range slices.Sorted(maps.Keys(byZone)) {
 		c.nodes = append(c.nodes, byZone[name]...)

@@ -9,9 +9,9 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/view"
+	"github.com/switchyard-proxy/switchyard/internal/objects"
 	"github.com/switchyard-proxy/switchyard/internal/state"
+	"github.com/switchyard-proxy/switchyard/internal/view"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 

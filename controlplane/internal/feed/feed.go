@@ -13,8 +13,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/view"
 	"github.com/switchyard-proxy/switchyard/internal/state"
+	"github.com/switchyard-proxy/switchyard/internal/view"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 

@@ -10,9 +10,9 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/view"
+	"github.com/switchyard-proxy/switchyard/internal/objects"
 	"github.com/switchyard-proxy/switchyard/internal/state"
+	"github.com/switchyard-proxy/switchyard/internal/view"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 

@@ -4,8 +4,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/view"
 	"github.com/switchyard-proxy/switchyard/internal/state"
+	"github.com/switchyard-proxy/switchyard/internal/view"
 )
 
 // overhead is about what a revision, and each part of one, takes in memory besides its bytes.

@@ -15,7 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/utils/ptr"
 
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
+	"github.com/switchyard-proxy/switchyard/internal/objects"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 

@@ -40,6 +40,8 @@ type Agent struct {
 	report *pb.Report
 }
 
+func (a *Agent) shadow() bool { return a.hello.GetShadow() }
+
 // Report takes in a report, and returns the one it replaces, which may be nil.
 func (a *Agent) Report(report *pb.Report) (previous *pb.Report) {
 	now := time.Now()
@@ -62,7 +64,7 @@ func (a *Agent) describe(status *pb.NodeStatus, now time.Time, replicaStale bool
 	status.Mode, status.Version, status.Replica = a.hello.GetMode(), a.hello.GetVersion(), a.fleet.replica
 	status.AppliedRevision, status.LastSyncDuration = r.GetAppliedRevision(), r.GetLastSyncDuration()
 	status.Error, status.Faults, status.FaultCount = r.GetError(), r.GetFaults(), r.GetFaultCount()
-	status.ReportAge = durationpb.New(now.Sub(a.heard))
+	status.ReportAge, status.Proxy = durationpb.New(now.Sub(a.heard)), r.GetProxy()
 	if age := r.GetLastSyncAge(); age != nil {
 		status.LastSync = timestamppb.New(a.heard.Add(-age.AsDuration()))
 	}
@@ -71,6 +73,10 @@ func (a *Agent) describe(status *pb.NodeStatus, now time.Time, replicaStale bool
 		return
 	}
 	status.SentBytes = a.stream.SentBytes()
+	if a.shadow() {
+		status.State = pb.NodeState_NODE_STATE_SHADOW
+		return
+	}
 
 	since, behind := a.stream.OldestAfter(r.GetAppliedRevision())
 	// The agent may also have a change from an earlier stream, or a repair, still to write.

@@ -13,8 +13,8 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
 	"github.com/switchyard-proxy/switchyard/internal/metric"
+	"github.com/switchyard-proxy/switchyard/internal/objects"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
@@ -38,7 +38,17 @@ type Fleet struct {
 type node struct {
 	object *objects.Node
 	agents []*Agent // the newest last
-	gone   *Agent   // the last to leave
+	gone   *Agent   // the last to leave that was no shadow
+}
+
+// agent returns the newest agent, and a shadow only if there is no other. It may return nil.
+func (n *node) agent() (newest *Agent) {
+	for _, a := range n.agents {
+		if newest == nil || newest.shadow() || !a.shadow() {
+			newest = a
+		}
+	}
+	return newest
 }
 
 // New returns an empty fleet. stale says whether the replica has lost the API server.
@@ -99,24 +109,44 @@ func (f *Fleet) Leave(a *Agent) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.edit(a.hello.GetNode(), func(n *node) {
-		n.agents, n.gone = slices.DeleteFunc(n.agents, func(other *Agent) bool { return other == a }), a
+		n.agents = slices.DeleteFunc(n.agents, func(other *Agent) bool { return other == a })
+		if !a.shadow() {
+			n.gone = a
+		}
 	})
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.stream = nil
 }
 
-// Connected returns the newest stream of each node that has one.
-func (f *Fleet) Connected() map[string]Stream {
+// Connected returns the stream of each node that has one.
+func (f *Fleet) Connected() map[string]Stream { return f.streamsOf(func(*Agent) bool { return true }) }
+
+// Live is Connected without the shadows.
+func (f *Fleet) Live() map[string]Stream {
+	return f.streamsOf(func(a *Agent) bool { return !a.shadow() })
+}
+
+func (f *Fleet) streamsOf(wanted func(*Agent) bool) map[string]Stream {
 	f.mu.RLock()
 	defer f.mu.RUnlock()
 	streams := make(map[string]Stream, f.Streams())
 	for name, n := range f.nodes {
-		if len(n.agents) > 0 {
-			streams[name] = n.agents[len(n.agents)-1].stream
+		if a := n.agent(); a != nil && wanted(a) {
+			streams[name] = a.stream
 		}
 	}
 	return streams
+}
+
+// Stream returns one node's stream, or nil. It also says whether that agent is a shadow.
+func (f *Fleet) Stream(name string) (_ Stream, shadow bool) {
+	f.mu.RLock()
+	defer f.mu.RUnlock()
+	if n := f.nodes[name]; n != nil && len(n.agents) > 0 {
+		return n.agent().stream, n.agent().shadow()
+	}
+	return nil, false
 }
 
 // Absent returns the Nodes that should have an agent, and have none here.
@@ -150,7 +180,7 @@ func (f *Fleet) Statuses() []*pb.NodeStatus {
 		case f.refused[name] != nil:
 			continue
 		case len(n.agents) > 0:
-			n.agents[len(n.agents)-1].describe(status, now, stale)
+			n.agent().describe(status, now, stale)
 		case !n.object.WantsAgent:
 			continue
 		case n.gone != nil:

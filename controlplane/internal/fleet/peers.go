@@ -156,7 +156,7 @@ func (p *Peers) ask(ctx context.Context, address string, peer *peer) {
 			if part, err = stream.Recv(); part.GetReplica() != nil {
 				report.instance, report.replica = part.GetInstance(), part.GetReplica()
 			}
-			report.nodes = append(report.nodes, part.GetNodes()...)
+			report.nodes = append(append(report.nodes, part.GetNodes()...), part.GetShadows()...)
 		}
 		if errors.Is(err, io.EOF) && report.replica != nil {
 			return nil

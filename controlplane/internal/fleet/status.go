@@ -33,15 +33,26 @@ type nodeReport struct {
 
 // rank is lower for the report to prefer. An agent that has moved leaves a stream
 // behind that may not have ended yet, so between equal ranks the newer report wins.
-func (r nodeReport) rank() int {
+func (r nodeReport) rank() rank {
 	switch state := r.status.GetState(); {
 	case state == pb.NodeState_NODE_STATE_NO_AGENT:
-		return 2
+		return neverHeard
 	case state == pb.NodeState_NODE_STATE_DISCONNECTED || r.replicaUnreachable || r.heard > reportTimeout:
-		return 1
+		return lost
+	case state == pb.NodeState_NODE_STATE_SHADOW:
+		return shadowing
 	}
-	return 0
+	return live
 }
+
+type rank int
+
+const (
+	live rank = iota
+	shadowing
+	lost
+	neverHeard
+)
 
 // Status returns the whole fleet. It merges this replica's nodes with what the others last said.
 func (p *Peers) Status() Status {
@@ -69,7 +80,7 @@ func (p *Peers) Status() Status {
 		for _, status := range peer.last.nodes {
 			theirs := nodeReport{status, status.GetReportAge().AsDuration() + time.Since(peer.last.asked), peer.err != nil}
 			ours, known := reports[status.GetName()]
-			if (!known && theirs.rank() == 0) || (known && cmp.Or(cmp.Compare(theirs.rank(), ours.rank()), cmp.Compare(theirs.heard, ours.heard)) < 0) {
+			if (!known && theirs.rank() < lost) || (known && cmp.Or(cmp.Compare(theirs.rank(), ours.rank()), cmp.Compare(theirs.heard, ours.heard)) < 0) {
 				reports[status.GetName()] = theirs
 			}
 		}
@@ -134,7 +145,27 @@ func summarise(nodes []*pb.NodeStatus) *pb.FleetSummary {
 		InSync: counts[pb.NodeState_NODE_STATE_IN_SYNC], Behind: counts[pb.NodeState_NODE_STATE_BEHIND],
 		Failing: counts[pb.NodeState_NODE_STATE_FAILING], Stale: counts[pb.NodeState_NODE_STATE_STALE],
 		Disconnected: counts[pb.NodeState_NODE_STATE_DISCONNECTED], NoAgent: counts[pb.NodeState_NODE_STATE_NO_AGENT],
+		Shadow: counts[pb.NodeState_NODE_STATE_SHADOW], Migration: migrationOf(nodes),
 	}
+}
+
+// migrationOf returns nil unless a migration is under way.
+func migrationOf(nodes []*pb.NodeStatus) *pb.Migration {
+	m := &pb.Migration{}
+	for _, node := range nodes {
+		switch proxy := node.GetProxy(); {
+		case node.GetState() == pb.NodeState_NODE_STATE_SHADOW || proxy == pb.Proxy_PROXY_KUBE_PROXY || proxy == pb.Proxy_PROXY_STANDBY:
+			m.Waiting++
+		case proxy == pb.Proxy_PROXY_BOTH:
+			m.Moving++
+		case proxy == pb.Proxy_PROXY_DRAINING || proxy == pb.Proxy_PROXY_SWITCHYARD:
+			m.Moved++
+		}
+	}
+	if m.GetWaiting()+m.GetMoving() == 0 {
+		return nil
+	}
+	return m
 }
 
 // Node returns one node's status, or nil.
@@ -143,6 +174,14 @@ func (s Status) Node(name string) *pb.NodeStatus {
 		return s.Nodes[i]
 	}
 	return nil
+}
+
+// Address returns that of the replica with a name, or "" if it is not known.
+func (s Status) Address(replica string) string {
+	if i := slices.IndexFunc(s.Replicas, func(r *pb.ReplicaStatus) bool { return r.GetName() == replica }); i >= 0 {
+		return s.Replicas[i].GetAddress()
+	}
+	return ""
 }
 
 // After returns the nodes whose names come after one.

@@ -8,7 +8,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"google.golang.org/protobuf/types/known/durationpb"
 
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
+	"github.com/switchyard-proxy/switchyard/internal/objects"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 

@@ -15,7 +15,7 @@ import (
 
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/explain"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/fleet"
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
+	"github.com/switchyard-proxy/switchyard/internal/objects"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
@@ -55,7 +55,7 @@ func (s *Service) Explain(ctx context.Context, request *pb.ExplainRequest) (*pb.
 			return nil, status.Errorf(codes.NotFound, "%s is no Service's address on node %s", address, node)
 		}
 	}
-	response := &pb.ExplainResponse{}
+	response := &pb.ExplainResponse{Proxy: nodeStatus.GetProxy()}
 	for _, claimant := range claimants[:min(len(claimants), maxClaimants)] {
 		if c.Service, c.Slices = s.Store.ServiceAndSlices(claimant.Name); c.Service == nil {
 			return nil, status.Errorf(codes.NotFound, "the Service %q does not exist or is not proxied: "+

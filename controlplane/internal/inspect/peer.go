@@ -18,10 +18,15 @@ func (s *Service) ListOwn(request *pb.ListOwnRequest, stream pb.Peer_ListOwnServ
 		return stream.Send(part)
 	}
 	for _, node := range s.Fleet.Statuses() {
-		if node.GetState() == pb.NodeState_NODE_STATE_NO_AGENT {
+		switch node.GetState() {
+		case pb.NodeState_NODE_STATE_NO_AGENT:
 			continue
+		case pb.NodeState_NODE_STATE_SHADOW:
+			part.Shadows = append(part.Shadows, node)
+		default:
+			part.Nodes = append(part.Nodes, node)
 		}
-		if part.Nodes, size = append(part.Nodes, node), size+proto.Size(node); size >= state.PatchBytes {
+		if size += proto.Size(node); size >= state.PatchBytes {
 			if err := stream.Send(part); err != nil {
 				return err
 			}
@@ -31,14 +36,23 @@ func (s *Service) ListOwn(request *pb.ListOwnRequest, stream pb.Peer_ListOwnServ
 	return stream.Send(part)
 }
 
-// ReadKernel asks one of this replica's agents.
+// ReadKernel is Ask for a reading of the kernel, which replicas of every release know.
 func (s *Service) ReadKernel(ctx context.Context, request *pb.ReadKernelRequest) (*pb.ReadKernelResponse, error) {
-	stream := s.Fleet.Connected()[request.GetNode()]
-	if stream == nil {
+	response, err := s.Ask(ctx, &pb.AskRequest{Node: request.GetNode(), Question: &pb.Question{Service: request.GetService(), ReadKernel: true}})
+	return &pb.ReadKernelResponse{Answer: response.GetAnswer()}, err
+}
+
+// Ask asks one of this replica's agents.
+func (s *Service) Ask(ctx context.Context, request *pb.AskRequest) (*pb.AskResponse, error) {
+	stream, _ := s.Fleet.Stream(request.GetNode())
+	switch {
+	case stream == nil:
 		return nil, status.Errorf(codes.NotFound, "node %q is not connected to this replica", request.GetNode())
+	case request.GetQuestion() == nil:
+		return nil, status.Error(codes.InvalidArgument, "there is no question")
 	}
-	answer, err := stream.Ask(ctx, &pb.Question{Service: request.GetService(), ReadKernel: true})
-	return &pb.ReadKernelResponse{Answer: answer}, err
+	answer, err := stream.Ask(ctx, proto.CloneOf(request.GetQuestion()))
+	return &pb.AskResponse{Answer: answer}, err
 }
 
 // Confirm runs a barrier for another replica.

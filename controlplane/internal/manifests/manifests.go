@@ -17,9 +17,9 @@ import (
 	"go.uber.org/zap"
 	"k8s.io/apimachinery/pkg/labels"
 
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/store"
 	"github.com/switchyard-proxy/switchyard/internal/documents"
+	"github.com/switchyard-proxy/switchyard/internal/objects"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 

@@ -14,8 +14,8 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"k8s.io/apimachinery/pkg/labels"
 
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/store"
+	"github.com/switchyard-proxy/switchyard/internal/objects"
 	"github.com/switchyard-proxy/switchyard/test/lab"
 )
 

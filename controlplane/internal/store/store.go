@@ -10,7 +10,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
+	"github.com/switchyard-proxy/switchyard/internal/objects"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	"github.com/switchyard-proxy/switchyard/internal/wake"
 )

@@ -25,8 +25,8 @@ import (
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/util/flowcontrol"
 
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/store"
+	"github.com/switchyard-proxy/switchyard/internal/objects"
 )
 
 // Options say how to reach the API server.

@@ -9,8 +9,8 @@ import (
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/labels"
 
-	"github.com/switchyard-proxy/switchyard/controlplane/internal/objects"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/store"
+	"github.com/switchyard-proxy/switchyard/internal/objects"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"google.golang.org/protobuf/encoding/protojson"
 
@@ -21,23 +22,34 @@ func text(body string) http.HandlerFunc {
 	}
 }
 
-// statusPages are what the kubelet and Prometheus need.
-func (o *Options) statusPages() *http.ServeMux {
+// probePages are what the kubelet and Prometheus need.
+func probePages(registry *prometheus.Registry, ready func() bool, whyNot string) *http.ServeMux {
 	mux := http.NewServeMux()
-	mux.Handle("/metrics", promhttp.HandlerFor(o.Registry, promhttp.HandlerOpts{}))
+	mux.Handle("/metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
 	mux.Handle("/healthz", text("ok"))
 	mux.HandleFunc("/readyz", func(w http.ResponseWriter, r *http.Request) {
+		if ready() {
+			text("ok")(w, r)
+		} else {
+			http.Error(w, whyNot, http.StatusServiceUnavailable)
+		}
+	})
+	return mux
+}
+
+// ShadowPages are all that a shadow agent serves.
+func ShadowPages(desiredState *desired.State, registry *prometheus.Registry) http.Handler {
+	return probePages(registry, func() bool { return desiredState.Origin() == desired.Replica }, "no replica has sent the view yet")
+}
+
+func (o *Options) statusPages() *http.ServeMux {
+	return probePages(o.Registry, func() bool {
 		status := o.Desired.Status()
 		serving := !slices.ContainsFunc(status.Families, func(p desired.Progress) bool { return !p.Serving })
 		// A mode that writes nothing while kube-proxy runs must not stall a rollout.
 		standingBy := o.Mode.StandbyErr != nil && o.KubeProxy.Running() && status.Origin == desired.Replica
-		if serving || standingBy {
-			text("ok")(w, r)
-		} else {
-			http.Error(w, "no rules have been written yet", http.StatusServiceUnavailable)
-		}
-	})
-	return mux
+		return serving || standingBy
+	}, "no rules have been written yet")
 }
 
 func (o *Options) metricsPages() http.Handler {

@@ -23,6 +23,9 @@ import (
 
 const prefix = "SWY-"
 
+// Entry is a chain that the mode has whenever it has any rule.
+var Entry = xtables.Chain{Table: xtables.NAT, Name: services}
+
 // Options are the settings that only this mode has.
 type Options struct {
 	Variant xtables.Variant

@@ -11,6 +11,7 @@
 //
 // model.go, server.go and rules.go are pure: they say what should exist.
 // commit.go, readback.go and audit.go compare that with the kernel and write to it.
+// drainer.go and routes.go are for a node that leaves IPVS for another mode.
 package ipvs
 
 import (

@@ -68,6 +68,8 @@ func (k *kernel) entries(name string) (set[ipset.Entry], error) {
 // inventory is what one proxy has made, according to its ipsets.
 type inventory struct {
 	sets []string // the names of kube-proxy's ipsets
+	// entries has what each of those holds, by its name without the prefix.
+	entries map[string]set[ipset.Entry]
 	// servers has kube-proxy's NodePorts without an address.
 	servers set[state.Socket]
 	addrs   set[netip.Addr]

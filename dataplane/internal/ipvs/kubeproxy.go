@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/ipvs/ipset"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
@@ -57,7 +58,7 @@ func (b *Backend) kubeProxyRuns() bool {
 
 // kubeProxyInventory reads what kube-proxy has made from its ipsets.
 func (k *kernel) kubeProxyInventory() (inventory, error) {
-	found := inventory{servers: set[state.Socket]{}, addrs: set[netip.Addr]{}}
+	found := inventory{entries: map[string]set[ipset.Entry]{}, servers: set[state.Socket]{}, addrs: set[netip.Addr]{}}
 	names, err := k.sets.Names()
 	if err != nil {
 		return found, err
@@ -72,6 +73,7 @@ func (k *kernel) kubeProxyInventory() (inventory, error) {
 		if err != nil {
 			return found, err
 		}
+		found.entries[suffix] = entries
 		for entry := range entries {
 			switch suffix {
 			case "CLUSTER-IP", "EXTERNAL-IP", "EXTERNAL-IP-LOCAL", "LOAD-BALANCER":

@@ -116,11 +116,7 @@ func checkRawSockets() error {
 }
 
 func (k *kernel) configure(options Options, log *zap.Logger) error {
-	var name unix.Utsname
-	if err := unix.Uname(&name); err != nil {
-		return fmt.Errorf("reading the kernel's version: %w", err)
-	}
-	for sysctl, value := range sysctls(unix.ByteSliceToString(name.Release[:]), options.StrictARP) {
+	for sysctl, value := range sysctls(host.KernelRelease(), options.StrictARP) {
 		if err := sysctl.Set(value); err != nil && (sysctl == forwarding || sysctl == conntrack) {
 			return err
 		} else if err != nil {

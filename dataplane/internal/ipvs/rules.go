@@ -18,6 +18,9 @@ const (
 	detoursChain  = chainPrefix + "DETOURS"
 )
 
+// Entry is a chain that the mode has whenever it has any rule.
+var Entry = xtables.Chain{Table: xtables.NAT, Name: servicesChain}
+
 // hooks lead from each built-in chain to ours of the same name.
 var hooks = []xtables.Hook{
 	hook(xtables.NAT, "PREROUTING"), hook(xtables.NAT, "OUTPUT"), hook(xtables.NAT, "POSTROUTING"),

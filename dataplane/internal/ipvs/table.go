@@ -83,6 +83,14 @@ func (t *table) destinations(socket state.Socket) ([]destination, error) {
 	return destinations, nil
 }
 
+// destinationsIfAny is destinations, for a server that may not exist.
+func (t *table) destinationsIfAny(socket state.Socket) ([]destination, error) {
+	if exists, err := t.has(socket); !exists {
+		return nil, err
+	}
+	return t.destinations(socket)
+}
+
 func (t *table) addDestination(socket state.Socket, target netip.AddrPort) error {
 	return onDestination("adding", t.handle.NewDestination, socket, target, 1)
 }

@@ -26,9 +26,15 @@ type Mode struct {
 	reconcile.Traits
 	// NodePortsOnPrimary says that by default NodePorts answer only on the node's own IPs.
 	NodePortsOnPrimary bool
+	// AdoptsVirtualServers says that the mode keeps kube-proxy's, where the others drain them.
+	AdoptsVirtualServers bool
 	// PrepareLoopback, if set, makes the privileged settings for NodePorts on 127.0.0.1.
 	PrepareLoopback func(Options) error
 
+	// Entry is a chain by which the mode's rules can be recognised.
+	Entry xtables.Chain
+
+	needs needs
 	// hostNeeds is logged, because an agent in a pod cannot check the host's programs.
 	hostNeeds string
 
@@ -40,6 +46,8 @@ var _ backend.NodePortBinder = (*ipvs.Backend)(nil)
 
 var table = []Mode{{
 	Name:            "iptables",
+	Entry:           iptables.Entry,
+	needs:           iptablesNeeds,
 	Traits:          reconcile.Traits{SplitsDurations: true, CostlyWrites: true},
 	PrepareLoopback: func(o Options) error { return iptables.Prepare(o.IPTables) },
 	open: func(ctx context.Context, settings backend.Settings, o Options) (backend.Backend, error) {
@@ -54,21 +62,35 @@ var table = []Mode{{
 		return err
 	},
 }, {
-	Name:   "ipvs",
-	Traits: reconcile.Traits{StandbyErr: ipvs.ErrKubeProxyRunning},
+	Name:                 "ipvs",
+	Entry:                ipvs.Entry,
+	needs:                ipvsNeeds,
+	AdoptsVirtualServers: true,
+	Traits:               reconcile.Traits{StandbyErr: ipvs.ErrKubeProxyRunning},
 	open: func(ctx context.Context, settings backend.Settings, o Options) (backend.Backend, error) {
 		return ipvs.New(ctx, settings, o.IPVS)
 	},
 	remove: func(ctx context.Context, r removal) error {
-		if _, inUse := r.spare.(*ipvs.Backend); inUse {
-			return nil
-		} else if r.spareVirtualServers {
+		switch _, inUse := r.spare.(*ipvs.Backend); {
+		case inUse:
+			return r.describe("ipvs", ipvs.RemoveRoutes(r.family))
+		case r.spareVirtualServers:
 			return r.describe("ipvs", ipvs.RemoveChains(ctx, r.family))
+		case r.drainer != nil:
+			if err := r.drainer.DrainOwn(ctx, r.family); err != nil {
+				return r.describe("ipvs", err)
+			}
+		default:
+			if err := ipvs.RemoveRoutes(r.family); err != nil {
+				return r.describe("ipvs", err)
+			}
 		}
 		return r.describe("ipvs", ipvs.Remove(ctx, r.family))
 	},
 }, {
 	Name:               "nftables",
+	Entry:              xtables.Chain{Table: nftables.EntryTable, Name: nftables.EntryChain},
+	needs:              nftablesNeeds,
 	Traits:             reconcile.Traits{SplitsDurations: true},
 	NodePortsOnPrimary: true,
 	hostNeeds:          "If this host has the program nft, it must be 1.0.3 or newer: an older one crashes on our table, whichever table it is asked for",

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"go.uber.org/zap"
@@ -27,13 +28,19 @@ type removal struct {
 	// spare is the back end whose objects stay, if there is one.
 	spare               backend.Backend
 	spareVirtualServers bool
+	// drainer, if set, first lets the connections in IPVS end.
+	drainer *ipvs.Drainer
 }
 
-func (r removal) run(ctx context.Context) (err error) {
-	for _, mode := range table {
-		err = errors.Join(err, mode.remove(ctx, r))
+func (r removal) run(ctx context.Context) error {
+	// The modes do not wait for each other, because a drain can take minutes.
+	var removals sync.WaitGroup
+	errs := make([]error, len(table))
+	for i, mode := range table {
+		removals.Go(func() { errs[i] = mode.remove(ctx, r) })
 	}
-	return err
+	removals.Wait()
+	return errors.Join(errs...)
 }
 
 func (r removal) describe(mode string, err error) error {
@@ -45,23 +52,21 @@ func (r removal) describe(mode string, err error) error {
 
 // RemoveAll deletes the objects of every mode, in every family.
 func RemoveAll(ctx context.Context) (err error) {
-	for _, family := range state.Families {
-		if checkKernel(family) == nil {
-			err = errors.Join(err, removal{family: family}.run(ctx))
-		}
+	for _, family := range HostFamilies() {
+		err = errors.Join(err, removal{family: family}.run(ctx))
 	}
 	return err
 }
 
 // RemoveOthers deletes what an earlier run in another mode has left, and calls
 // removed each time that rules may have gone. This run's rules must already serve.
-func (f Family) RemoveOthers(ctx context.Context, kubeProxy *takeover.Monitor, removed func()) {
+func (f Family) RemoveOthers(ctx context.Context, kubeProxy *takeover.Monitor, drainer *ipvs.Drainer, removed func()) {
 	// A kube-proxy in IPVS mode uses the virtual servers that we made, so those wait for it to go.
 	shared := func() bool {
 		found, _ := ipvs.HasKubeProxySets(f.Family)
 		return found
 	}
-	r := removal{f.Family, f.Backend, shared()}
+	r := removal{f.Family, f.Backend, shared(), drainer}
 	if r.spareVirtualServers {
 		r.retry(ctx, f.Log, removed)
 		kubeProxy.Await(ctx, func(takeover.Status) bool { return !shared() })

@@ -12,6 +12,9 @@ import (
 
 const tableName = "switchyard"
 
+// These name a chain that the mode has whenever it has any rule.
+const EntryTable, EntryChain = tableName, servicesChain
+
 // The chains that every node has, besides base chains and those of the pickers.
 const (
 	servicesChain  = "services"

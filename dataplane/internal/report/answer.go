@@ -17,6 +17,9 @@ const writeTimeout = 2 * time.Second
 // question asks for a reading of the kernel, it waits only briefly.
 func (r *Reporter) Answer(ctx context.Context, question *pb.Question) (*pb.Answer, error) {
 	name, answer := state.Name(question.GetService()), &pb.Answer{Id: question.GetId()}
+	if answer.Examination = r.Examiner.Examine(ctx, question); answer.Examination != nil {
+		return answer, nil
+	}
 	if question.GetReadKernel() {
 		briefly, cancel := context.WithTimeout(ctx, writeTimeout)
 		defer cancel()

@@ -12,8 +12,10 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/desired"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/examine"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/health"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/httpserver"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/ipvs"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/reconcile"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/takeover"
 	"github.com/switchyard-proxy/switchyard/internal/state"
@@ -30,6 +32,8 @@ type Reporter struct {
 	Reconcilers   []*reconcile.Reconciler
 	HealthPorts   []*health.Ports
 	Servers       []*httpserver.Server
+	Examiner      *examine.Examiner
+	Drainer       *ipvs.Drainer
 }
 
 // Report gives the progress of all families as one.
@@ -37,7 +41,7 @@ func (r *Reporter) Report() *pb.Report {
 	status := r.Desired.Status()
 	report := &pb.Report{
 		ReceivedRevision: status.ReceivedRevision, AppliedRevision: status.AppliedRevision,
-		AppliedDigests: status.AppliedDigests.Proto(), Healthy: r.Health.Healthy(),
+		AppliedDigests: status.AppliedDigests.Proto(), Healthy: r.Health.Healthy(), Proxy: r.proxy(status),
 	}
 	var lastSync time.Time
 	for _, p := range status.Families {
@@ -60,6 +64,25 @@ func (r *Reporter) Report() *pb.Report {
 		}
 	}
 	return report
+}
+
+// proxy says whose rules take new connections.
+func (r *Reporter) proxy(status desired.Status) pb.Proxy {
+	serving := !slices.ContainsFunc(status.Families, func(p desired.Progress) bool { return !p.Serving })
+	standingBy := slices.ContainsFunc(status.Families, func(p desired.Progress) bool { return p.StandingBy })
+	switch running := r.KubeProxy.Running(); {
+	case standingBy && running:
+		return pb.Proxy_PROXY_STANDBY
+	case !serving && !r.KubeProxy.Absent():
+		return pb.Proxy_PROXY_KUBE_PROXY
+	case !serving:
+		return pb.Proxy_PROXY_NONE
+	case r.Drainer.Draining() && !running:
+		return pb.Proxy_PROXY_DRAINING
+	case !r.KubeProxy.Absent():
+		return pb.Proxy_PROXY_BOTH
+	}
+	return pb.Proxy_PROXY_SWITCHYARD
 }
 
 // isolated returns the Services that are isolated in any family.

@@ -50,6 +50,8 @@ type Reporter interface {
 // Options say who the agent is, and how to find and reach replicas.
 type Options struct {
 	Node, Mode string
+	// Shadow says that the agent writes nothing.
+	Shadow bool
 	// ReportDue signals that the Reporter has something new.
 	ReportDue <-chan struct{}
 	// Addresses, if there are any, are the only ones dialled.

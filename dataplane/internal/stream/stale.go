@@ -3,6 +3,7 @@ package stream
 import (
 	"context"
 	"math/rand/v2"
+	"slices"
 	"time"
 
 	"go.uber.org/zap"
@@ -45,6 +46,19 @@ func (s *session) search(ctx context.Context) {
 			}
 		}
 	}
+}
+
+// Unreachable tries every replica that is known, and returns the addresses of those that do not serve.
+func (c *Client) Unreachable(ctx context.Context) []string {
+	const attempts = 3 // a busy replica may miss a short deadline
+	return slices.DeleteFunc(slices.Clone(c.known()), func(address string) bool {
+		for range attempts {
+			if c.serving(ctx, address) {
+				return true
+			}
+		}
+		return false
+	})
 }
 
 func (c *Client) serving(ctx context.Context, address string) bool {

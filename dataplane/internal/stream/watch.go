@@ -13,6 +13,7 @@ import (
 
 	"github.com/switchyard-proxy/switchyard/internal/program"
 	"github.com/switchyard-proxy/switchyard/internal/state"
+	"github.com/switchyard-proxy/switchyard/internal/survey"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
@@ -84,6 +85,7 @@ func (s *session) run(ctx context.Context, timeout time.Duration) (err error) {
 	}
 	hello := s.desired.OpenStream()
 	hello.Node, hello.Mode, hello.Capability, hello.Version = s.Node, s.Mode, state.Capability, program.Version()
+	hello.Shadow = s.Shadow
 	s.background.Go(func() { s.send(ctx, hello) })
 	for {
 		response, err := s.stream.Recv()
@@ -129,9 +131,11 @@ func (s *session) handle(ctx context.Context, response *pb.WatchResponse) error 
 
 // answer replies to a question, unless the replica will have given up by then.
 func (s *session) answer(ctx context.Context, question *pb.Question) {
-	timeout := barrierTimeout
+	timeout, examines := survey.Timeout(question)
 	if question.GetReadKernel() {
 		timeout = readTimeout
+	} else if !examines {
+		timeout = barrierTimeout
 	}
 	answering, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()

@@ -5,7 +5,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/kubeproxy"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/nfnetlink"
+	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
 // calicoTable is the table of Calico's nftables data plane.
@@ -14,7 +16,11 @@ const calicoTable = "calico"
 // warnOfCalico warns once that Calico may depend on a table that the takeover deletes.
 // The node does not show whether Calico is set to Auto.
 func (m *Monitor) warnOfCalico() {
-	if m.warnedOfCalico || !m.hasTable(calicoTable) || !m.hasTable(nftablesTable) {
+	var families []state.Family
+	for _, f := range m.families {
+		families = append(families, f.Family)
+	}
+	if m.warnedOfCalico || !CalicoMayFollowKubeProxy(families) {
 		return
 	}
 	m.warnedOfCalico = true
@@ -23,10 +29,15 @@ func (m *Monitor) warnOfCalico() {
 		"named default or, if the Tigera operator manages that one, in one named node.<this node's name>")
 }
 
+// CalicoMayFollowKubeProxy reports whether both Calico and kube-proxy use nftables on this node.
+func CalicoMayFollowKubeProxy(families []state.Family) bool {
+	return hasTable(families, calicoTable) && hasTable(families, kubeproxy.Table)
+}
+
 // hasTable reports whether an nftables table is known to exist in any family.
-func (m *Monitor) hasTable(name string) bool {
-	return slices.ContainsFunc(m.families, func(f Family) bool {
-		conn, err := nfnetlink.Open(unix.NFNL_SUBSYS_NFTABLES, nfnetlink.Family(f.Family))
+func hasTable(families []state.Family, name string) bool {
+	return slices.ContainsFunc(families, func(family state.Family) bool {
+		conn, err := nfnetlink.Open(unix.NFNL_SUBSYS_NFTABLES, nfnetlink.Family(family))
 		if err != nil {
 			return false
 		}

@@ -21,5 +21,5 @@
 //
 // state.go decides, and does no I/O. probe.go and rules.go observe, monitor.go
 // has the one goroutine that joins them, and remove.go deletes. synced.go is for
-// the way back, from Switchyard to kube-proxy.
+// the way back, from Switchyard to kube-proxy, and look.go for those who only ask.
 package takeover

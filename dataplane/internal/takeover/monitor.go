@@ -11,6 +11,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/desired"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/ipvs"
 	"github.com/switchyard-proxy/switchyard/internal/metric"
 	"github.com/switchyard-proxy/switchyard/internal/pause"
 	"github.com/switchyard-proxy/switchyard/internal/state"
@@ -28,6 +29,8 @@ type Options struct {
 	Addresses Addresses
 	// ExcludeCIDRs are ranges in which virtual servers are never deleted.
 	ExcludeCIDRs []netip.Prefix
+	// Drainer is nil for an agent that adopts kube-proxy's virtual servers.
+	Drainer *ipvs.Drainer
 	// StatusChanged must not block.
 	StatusChanged func()
 	Log           *zap.Logger
@@ -240,10 +243,13 @@ func (m *Monitor) remove(ctx context.Context) error {
 		if err := m.desired.AwaitApplied(ctx); err != nil {
 			return err
 		}
-		if o := m.probe(ctx); o.found(kubeProxy) || o.found(silent) || o.process {
+		if m.mayBeBack(ctx) {
 			return nil
 		}
-		var err error
+		err := m.drain(ctx)
+		if ctx.Err() != nil || m.mayBeBack(ctx) {
+			return ctx.Err()
+		}
 		for _, family := range m.families {
 			err = errors.Join(err, m.removeFamily(ctx, family))
 		}
@@ -257,4 +263,9 @@ func (m *Monitor) remove(ctx context.Context) error {
 			return err
 		}
 	}
+}
+
+func (m *Monitor) mayBeBack(ctx context.Context) bool {
+	o := m.probe(ctx)
+	return o.found(kubeProxy) || o.found(silent) || o.process
 }

@@ -4,45 +4,39 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
-	"strings"
 
 	"go.uber.org/zap"
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/ipvs"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/kubeproxy"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/nfnetlink"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/nftables"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/xtables"
 )
 
-// markMasquerade is the one chain of kube-proxy's that others are known to jump to.
-const markMasquerade = "KUBE-MARK-MASQ"
+var counterNames = []string{"ct_state_invalid_dropped_pkts", "localhost_nps_accepted_pkts"}
 
-// The chains of kube-proxy's iptables and IPVS modes. KUBE-FIREWALL is not among
-// them, since the kubelet has it too.
-var (
-	chainNames = []string{
-		"KUBE-SERVICES", "KUBE-POSTROUTING", "KUBE-NODEPORTS", markMasquerade, "KUBE-EXTERNAL-SERVICES", "KUBE-FORWARD",
-		"KUBE-PROXY-FIREWALL", "KUBE-PROXY-CANARY", "KUBE-NODE-PORT", "KUBE-LOAD-BALANCER", "KUBE-SOURCE-RANGES-FIREWALL",
-		"KUBE-IPVS-FILTER", "KUBE-IPVS-OUT-FILTER",
+// drain lets the connections end that a kube-proxy in IPVS mode has left, in all families at once.
+func (m *Monitor) drain(ctx context.Context) error {
+	if m.Drainer == nil {
+		return nil
 	}
-	chainPrefixes = []string{"KUBE-SVC-", "KUBE-SVL-", "KUBE-EXT-", "KUBE-FW-", "KUBE-SEP-", "KUBE-XLB-"}
-	counterNames  = []string{"ct_state_invalid_dropped_pkts", "localhost_nps_accepted_pkts"}
-)
-
-func kubeProxyOwns(chain xtables.Chain) bool {
-	return slices.Contains(chainNames, chain.Name) ||
-		slices.ContainsFunc(chainPrefixes, func(prefix string) bool { return strings.HasPrefix(chain.Name, prefix) })
+	var drains errgroup.Group
+	for _, f := range m.families {
+		drains.Go(func() error { return m.Drainer.DrainKubeProxy(ctx, f.Family, kubeproxy.Owns, kubeproxy.MarkChain) })
+	}
+	return drains.Wait()
 }
 
 // removeFamily deletes a stopped kube-proxy's objects of every mode, in one family.
 func (m *Monitor) removeFamily(ctx context.Context, f Family) error {
 	defer f.RulesRemoved()
-	found, errs := false, []error{nftables.RemoveTable(ctx, f.Family, nftablesTable)}
+	found, errs := false, []error{nftables.RemoveTable(ctx, f.Family, kubeproxy.Table)}
 	for _, variant := range variants {
 		// The CNI's port mappings can be set to use kube-proxy's mark, which we honour as it did.
-		removed, err := xtables.RemoveIfUsed(ctx, f.Family, variant, kubeProxyOwns, xtables.Chain{Table: xtables.NAT, Name: markMasquerade})
+		removed, err := xtables.RemoveIfUsed(ctx, f.Family, variant, kubeproxy.Owns, kubeproxy.MarkChain)
 		found, errs = found || removed > 0, append(errs, err)
 	}
 	if found {

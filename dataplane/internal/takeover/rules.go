@@ -4,21 +4,17 @@ import (
 	"errors"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/ipvs"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/kubeproxy"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/xtables"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
-// nftablesTable is the table of kube-proxy's nftables mode.
-const nftablesTable = "kube-proxy"
-
 var (
 	variants = []xtables.Variant{xtables.NFT, xtables.Legacy}
 
-	nftablesServices = xtables.Chain{Table: nftablesTable, Name: "services"}
-	natServices      = xtables.Chain{Table: xtables.NAT, Name: "KUBE-SERVICES"}
 	// signatureChains has one chain for each iptables table. Nobody but kube-proxy makes
 	// them, and the removal spares none of them.
-	signatureChains = []xtables.Chain{{Table: xtables.Mangle, Name: "KUBE-PROXY-CANARY"}, natServices, {Table: xtables.Filter, Name: "KUBE-FORWARD"}}
+	signatureChains = []xtables.Chain{{Table: xtables.Mangle, Name: "KUBE-PROXY-CANARY"}, kubeproxy.NATServices, {Table: xtables.Filter, Name: "KUBE-FORWARD"}}
 )
 
 // hasRules reports whether a kube-proxy in any mode has rules in one family.
@@ -32,7 +28,7 @@ func hasRules(family state.Family, thorough bool) (bool, error) {
 		errs = append(errs, err)
 		return found
 	}
-	if has(xtables.HasChain(family, xtables.NFT, nftablesServices)) || has(ipvs.HasKubeProxySets(family)) {
+	if has(xtables.HasChain(family, xtables.NFT, kubeproxy.NFTablesServices)) || has(ipvs.HasKubeProxySets(family)) {
 		return true, nil
 	}
 	for _, chain := range signatureChains {

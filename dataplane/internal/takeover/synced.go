@@ -17,6 +17,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/host"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/kubeproxy"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/xtables"
 	"github.com/switchyard-proxy/switchyard/internal/pause"
 	"github.com/switchyard-proxy/switchyard/internal/state"
@@ -156,7 +157,7 @@ func (c *syncCheck) healthUpdated(ctx context.Context) error {
 // kube-proxy's mode, or in any if that is "". nftables mode writes its table in
 // one transaction. The others link an empty KUBE-SERVICES first, and fill it last.
 func rulesComplete(ctx context.Context, family state.Family, mode string) (bool, error) {
-	if found, err := xtables.HasChain(family, xtables.NFT, nftablesServices); mode == "nftables" || (mode == "" && found) {
+	if found, err := xtables.HasChain(family, xtables.NFT, kubeproxy.NFTablesServices); mode == "nftables" || (mode == "" && found) {
 		return found, err
 	}
 	var errs []error
@@ -171,7 +172,7 @@ func rulesComplete(ctx context.Context, family state.Family, mode string) (bool,
 }
 
 func servicesLinkedAndFilled(ctx context.Context, family state.Family, variant xtables.Variant) (bool, error) {
-	if found, err := xtables.HasChain(family, variant, natServices); !found {
+	if found, err := xtables.HasChain(family, variant, kubeproxy.NATServices); !found {
 		return false, err
 	}
 	program, err := xtables.Open(ctx, family, variant)
@@ -180,10 +181,10 @@ func servicesLinkedAndFilled(ctx context.Context, family state.Family, variant x
 	}
 	for _, hook := range []string{"PREROUTING", "OUTPUT"} {
 		targets, err := program.Targets(ctx, xtables.Chain{Table: xtables.NAT, Name: hook})
-		if !slices.Contains(targets, natServices.Name) {
+		if !slices.Contains(targets, kubeproxy.NATServices.Name) {
 			return false, err
 		}
 	}
-	rules, err := program.Targets(ctx, natServices)
+	rules, err := program.Targets(ctx, kubeproxy.NATServices)
 	return len(rules) > 0, err
 }

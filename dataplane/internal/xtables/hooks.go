@@ -23,6 +23,9 @@ const hookComment = "switchyard"
 // NewHook returns the jump from a built-in chain to the chain named to.
 func NewHook(table Table, builtin, to string) Hook { return Hook{Chain{table, builtin}, hookRule(to)} }
 
+// To returns the chain that the hook leads to.
+func (h Hook) To() Chain { return Chain{h.From.Table, jumpTarget(h.Rule)} }
+
 func hookRule(to string) string { return "-m comment --comment " + hookComment + " -j " + to }
 
 // kubeProxyEntries are the chains to which kube-proxy jumps from built-in ones.

@@ -28,6 +28,18 @@ const unreadable Rules = "unreadable\n"
 
 var errInterrupted = errors.New("other programs keep changing nftables")
 
+// List returns the chains that owns accepts, and the jumps to them from others. It does not take the xtables lock.
+func (p *Program) List(ctx context.Context, owns func(Chain) bool) (map[Chain]Rules, []Hook, error) {
+	found, err := p.list(ctx, owns)
+	return found.chains, slices.Collect(maps.Keys(found.hooks)), err
+}
+
+// Jumps is List without the chains, which costs far less with the nft variant.
+func (p *Program) Jumps(ctx context.Context, owns func(Chain) bool) ([]Hook, error) {
+	found, err := p.survey(ctx, owns)
+	return slices.Collect(maps.Keys(found.hooks)), err
+}
+
 // list reads the chains that owns accepts, and the jumps to them from others.
 func (p *Program) list(ctx context.Context, owns func(Chain) bool) (listing, error) {
 	found, err := p.survey(ctx, owns)

@@ -45,7 +45,7 @@ func (p *Program) Remove(ctx context.Context, owns func(Chain) bool, shared ...C
 		return 0, err
 	}
 	for hook := range found.hooks {
-		if target := (Chain{hook.From.Table, jumpTarget(hook.Rule)}); slices.Contains(shared, target) {
+		if target := hook.To(); slices.Contains(shared, target) {
 			delete(found.chains, target)
 			delete(found.hooks, hook)
 		}

@@ -66,6 +66,17 @@ func (c *cluster) connect() (*api, error) {
 	return &api{config, core, discovery}, nil
 }
 
+// APIConfig returns the way to the API server, with the user's own rights.
+func (c *Client) APIConfig() (*rest.Config, error) {
+	api, err := c.cluster.api()
+	if err != nil {
+		return nil, err
+	}
+	config := rest.CopyConfig(api.config)
+	config.Timeout = apiTimeout
+	return config, nil
+}
+
 // Namespace returns that of the kubeconfig's context, or else "default".
 func (c *Client) Namespace() (string, error) {
 	namespace, _, err := c.cluster.kubeconfig.Namespace()

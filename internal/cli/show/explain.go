@@ -33,6 +33,12 @@ func KernelAgrees(e *pb.Explanation) bool {
 // Explain prints what a node does with some Services.
 func (p Printer) Explain(node string, answer *pb.ExplainResponse) error {
 	return render(p, answer, func(p *page, answer *pb.ExplainResponse) {
+		switch proxy := answer.GetProxy(); proxy {
+		case pb.Proxy_PROXY_KUBE_PROXY, pb.Proxy_PROXY_STANDBY, pb.Proxy_PROXY_NONE:
+			p.line("Served by: %s. Below is what Switchyard would do.\n", p.paint(doubt, proxies[proxy]))
+		case pb.Proxy_PROXY_BOTH, pb.Proxy_PROXY_DRAINING:
+			p.line("Served by: %s.\n", proxies[proxy])
+		}
 		for i, e := range answer.GetServices() {
 			if i > 0 {
 				p.line("")

@@ -13,7 +13,7 @@ import (
 // NodeStates lists the states, the worst first.
 var NodeStates = []pb.NodeState{
 	pb.NodeState_NODE_STATE_FAILING, pb.NodeState_NODE_STATE_STALE, pb.NodeState_NODE_STATE_DISCONNECTED,
-	pb.NodeState_NODE_STATE_NO_AGENT, pb.NodeState_NODE_STATE_BEHIND, pb.NodeState_NODE_STATE_IN_SYNC,
+	pb.NodeState_NODE_STATE_NO_AGENT, pb.NodeState_NODE_STATE_BEHIND, pb.NodeState_NODE_STATE_SHADOW, pb.NodeState_NODE_STATE_IN_SYNC,
 }
 
 // maxDetail keeps a node's row from swamping a table.
@@ -25,6 +25,8 @@ type Status struct {
 	MaxLag time.Duration
 	// NeedsFirstSync says that a node may be behind only once its agent has written the kernel.
 	NeedsFirstSync bool
+	// NeedsLiveAgent says that a shadow will not do.
+	NeedsLiveAgent bool
 	// Filtered says that the nodes are only some of the fleet's.
 	Filtered bool
 	// All lists nodes that are well too, and Limit, unless 0, bounds the list.
@@ -35,10 +37,13 @@ type Status struct {
 	Now     time.Time
 }
 
-func (s Status) needsAttention(node *pb.NodeStatus) bool {
+// NeedsAttention reports whether a node keeps the fleet from being healthy.
+func (s Status) NeedsAttention(node *pb.NodeStatus) bool {
 	switch {
 	case node.GetFaultCount() > 0:
 		return true
+	case node.GetState() == pb.NodeState_NODE_STATE_SHADOW:
+		return s.NeedsLiveAgent
 	case node.GetState() == pb.NodeState_NODE_STATE_BEHIND:
 		return node.GetLag().AsDuration() > s.MaxLag || (s.NeedsFirstSync && node.GetLastSync() == nil)
 	}
@@ -55,7 +60,7 @@ const EmptyFleet = "no agent has connected, and no Node matches the replicas' --
 // Healthy reports whether there is a fleet, every replica serves, and no listed node needs attention.
 func (s Status) Healthy(fleet *pb.ListNodesResponse) bool {
 	return fleet.GetSummary().GetNodes() > 0 &&
-		!slices.ContainsFunc(fleet.GetNodes(), s.needsAttention) && !slices.ContainsFunc(fleet.GetReplicas(), notServing)
+		!slices.ContainsFunc(fleet.GetNodes(), s.NeedsAttention) && !slices.ContainsFunc(fleet.GetReplicas(), notServing)
 }
 
 // Pending says in one line what keeps a fleet from being healthy. It leaves out
@@ -72,7 +77,7 @@ func (s Status) Pending(fleet *pb.ListNodesResponse) string {
 	}
 	troubled := map[pb.NodeState][]string{}
 	for _, node := range fleet.GetNodes() {
-		if s.needsAttention(node) {
+		if s.NeedsAttention(node) {
 			troubled[node.GetState()] = append(troubled[node.GetState()], node.GetName())
 		}
 	}
@@ -95,7 +100,7 @@ func (p Printer) Status(fleet *pb.ListNodesResponse, s Status) error {
 	return render(p, fleet, func(p *page, fleet *pb.ListNodesResponse) {
 		var troubled, well []*pb.NodeStatus
 		for _, node := range slices.SortedStableFunc(slices.Values(fleet.GetNodes()), worseFirst) {
-			if s.needsAttention(node) {
+			if s.NeedsAttention(node) {
 				troubled = append(troubled, node)
 			} else {
 				well = append(well, node)
@@ -108,7 +113,7 @@ func (p Printer) Status(fleet *pb.ListNodesResponse, s Status) error {
 		if s.All {
 			troubled = append(troubled, well...)
 		}
-		p.nodes(troubled, s)
+		p.nodes(troubled, s, fleet.GetSummary().GetMigration() != nil)
 	})
 }
 
@@ -147,7 +152,7 @@ func (p *page) tally(s *pb.FleetSummary) {
 	others := map[pb.NodeState]uint32{
 		pb.NodeState_NODE_STATE_FAILING: s.GetFailing(), pb.NodeState_NODE_STATE_STALE: s.GetStale(),
 		pb.NodeState_NODE_STATE_DISCONNECTED: s.GetDisconnected(), pb.NodeState_NODE_STATE_NO_AGENT: s.GetNoAgent(),
-		pb.NodeState_NODE_STATE_BEHIND: s.GetBehind(),
+		pb.NodeState_NODE_STATE_BEHIND: s.GetBehind(), pb.NodeState_NODE_STATE_SHADOW: s.GetShadow(),
 	}
 	for _, state := range NodeStates {
 		if n := others[state]; n > 0 {
@@ -158,6 +163,32 @@ func (p *page) tally(s *pb.FleetSummary) {
 		parts[len(parts)-1] += "; the longest lag is " + brief(lag)
 	}
 	p.line("Fleet: %s", strings.Join(parts, ", "))
+	if m := s.GetMigration(); m != nil {
+		p.line("Migration: %d of %s moved, %d moving, %d on kube-proxy",
+			m.GetMoved(), count(m.GetMoved()+m.GetMoving()+m.GetWaiting(), "node"), m.GetMoving(), m.GetWaiting())
+	}
+}
+
+// proxies name whose rules take a node's new connections.
+var proxies = map[pb.Proxy]string{
+	pb.Proxy_PROXY_KUBE_PROXY: "kube-proxy", pb.Proxy_PROXY_STANDBY: "kube-proxy, until it stops",
+	pb.Proxy_PROXY_BOTH: "Switchyard, beside kube-proxy", pb.Proxy_PROXY_DRAINING: "Switchyard, draining IPVS",
+	pb.Proxy_PROXY_SWITCHYARD: "Switchyard", pb.Proxy_PROXY_NONE: "none found",
+}
+
+// Trouble says in one line what state a node is in, and why. The node may be nil.
+func Trouble(node *pb.NodeStatus) string {
+	if node == nil {
+		return "no agent has connected"
+	}
+	parts := []string{Word(node.GetState())}
+	if proxy := proxies[node.GetProxy()]; proxy != "" {
+		parts = append(parts, "served by "+proxy)
+	}
+	if why := detail(node); why != "" {
+		parts = append(parts, why)
+	}
+	return Text(strings.Join(parts, "; "))
 }
 
 func (p *page) replicas(replicas []*pb.ReplicaStatus) {
@@ -182,17 +213,23 @@ func (p *page) replicas(replicas []*pb.ReplicaStatus) {
 	p.table("", rows)
 }
 
-func (p *page) nodes(nodes []*pb.NodeStatus, s Status) {
+func (p *page) nodes(nodes []*pb.NodeStatus, s Status, migrating bool) {
 	if len(nodes) == 0 {
 		return
 	}
 	listed := nodes[:min(len(nodes), cmp.Or(s.Limit, len(nodes)))]
-	rows := [][]string{p.header("NODE", "STATE", "ZONE", "MODE", "VERSION", "REPLICA", "LAST SYNC", "LAG", "DETAIL")}
+	// The column is of no use once Switchyard serves every node alone.
+	showsProxy := migrating || slices.ContainsFunc(listed, func(n *pb.NodeStatus) bool { return n.GetProxy() == pb.Proxy_PROXY_DRAINING })
+	rows := [][]string{p.header("NODE", "STATE", "ZONE", "MODE", "VERSION", "REPLICA", "LAST SYNC", "LAG")}
+	if showsProxy {
+		rows[0] = append(rows[0], p.header("SERVED BY")...)
+	}
+	rows[0] = append(rows[0], p.header("DETAIL")...)
 	for _, n := range listed {
 		t, lastSync, lag := good, "", ""
 		if n.GetState() == pb.NodeState_NODE_STATE_FAILING {
 			t = bad
-		} else if s.needsAttention(n) {
+		} else if s.NeedsAttention(n) {
 			t = doubt
 		}
 		if n.GetLastSync() != nil {
@@ -202,6 +239,9 @@ func (p *page) nodes(nodes []*pb.NodeStatus, s Status) {
 			lag = brief(n.GetLag().AsDuration())
 		}
 		row := []string{n.GetName(), p.paint(t, Word(n.GetState())), n.GetZone(), n.GetMode(), n.GetVersion(), n.GetReplica(), lastSync, lag}
+		if showsProxy {
+			row = append(row, proxies[n.GetProxy()])
+		}
 		for i := range row {
 			row[i] = cmp.Or(row[i], "-")
 		}

@@ -11,6 +11,8 @@ func (p Printer) Wait(service string, took time.Duration, result *pb.WaitRespons
 	return render(p, result, func(p *page, result *pb.WaitResponse) {
 		service, nodes := Text(service), count(result.GetNodes(), "node")
 		switch {
+		case result.GetNodes() == 0 && result.GetShadows() > 0:
+			p.line("%s is on %s: all agents are shadows, which write nothing", service, p.paint(bad, "no node"))
 		case result.GetNodes() == 0:
 			p.line("%s is on %s: %s", service, p.paint(bad, "no node"), EmptyFleet)
 		case result.GetDone() && result.GetProxied():

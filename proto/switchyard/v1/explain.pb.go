@@ -306,8 +306,10 @@ func (*ExplainRequest_Address) isExplainRequest_Subject() {}
 
 // The Service asked for, or those that claim the address, its owners first.
 type ExplainResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Services      []*Explanation         `protobuf:"bytes,1,rep,name=services,proto3" json:"services,omitempty"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Services []*Explanation         `protobuf:"bytes,1,rep,name=services,proto3" json:"services,omitempty"`
+	// Whose rules the node uses. The explanations are always of Switchyard's.
+	Proxy         Proxy `protobuf:"varint,2,opt,name=proxy,proto3,enum=switchyard.v1.Proxy" json:"proxy,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -347,6 +349,13 @@ func (x *ExplainResponse) GetServices() []*Explanation {
 		return x.Services
 	}
 	return nil
+}
+
+func (x *ExplainResponse) GetProxy() Proxy {
+	if x != nil {
+		return x.Proxy
+	}
+	return Proxy_PROXY_UNSPECIFIED
 }
 
 // What one node does with one Service.
@@ -699,9 +708,10 @@ const file_switchyard_v1_explain_proto_rawDesc = "" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x1a\n" +
 	"\aservice\x18\x02 \x01(\tH\x00R\aservice\x12\x1a\n" +
 	"\aaddress\x18\x03 \x01(\tH\x00R\aaddressB\t\n" +
-	"\asubject\"I\n" +
+	"\asubject\"u\n" +
 	"\x0fExplainResponse\x126\n" +
-	"\bservices\x18\x01 \x03(\v2\x1a.switchyard.v1.ExplanationR\bservices\"\xa9\x02\n" +
+	"\bservices\x18\x01 \x03(\v2\x1a.switchyard.v1.ExplanationR\bservices\x12*\n" +
+	"\x05proxy\x18\x02 \x01(\x0e2\x14.switchyard.v1.ProxyR\x05proxy\"\xa9\x02\n" +
 	"\vExplanation\x12\x18\n" +
 	"\aservice\x18\x01 \x01(\tR\aservice\x12\x1a\n" +
 	"\bproblems\x18\x02 \x03(\tR\bproblems\x12#\n" +
@@ -776,24 +786,26 @@ var file_switchyard_v1_explain_proto_goTypes = []any{
 	(*FrontendExplanation)(nil),      // 6: switchyard.v1.FrontendExplanation
 	(*Path)(nil),                     // 7: switchyard.v1.Path
 	(*EndpointExplanation)(nil),      // 8: switchyard.v1.EndpointExplanation
-	(*KernelReading)(nil),            // 9: switchyard.v1.KernelReading
-	(Protocol)(0),                    // 10: switchyard.v1.Protocol
+	(Proxy)(0),                       // 9: switchyard.v1.Proxy
+	(*KernelReading)(nil),            // 10: switchyard.v1.KernelReading
+	(Protocol)(0),                    // 11: switchyard.v1.Protocol
 }
 var file_switchyard_v1_explain_proto_depIdxs = []int32{
 	5,  // 0: switchyard.v1.ExplainResponse.services:type_name -> switchyard.v1.Explanation
-	6,  // 1: switchyard.v1.Explanation.frontends:type_name -> switchyard.v1.FrontendExplanation
-	9,  // 2: switchyard.v1.Explanation.kernel:type_name -> switchyard.v1.KernelReading
-	10, // 3: switchyard.v1.FrontendExplanation.protocol:type_name -> switchyard.v1.Protocol
-	7,  // 4: switchyard.v1.FrontendExplanation.paths:type_name -> switchyard.v1.Path
-	8,  // 5: switchyard.v1.FrontendExplanation.endpoints:type_name -> switchyard.v1.EndpointExplanation
-	0,  // 6: switchyard.v1.Path.source:type_name -> switchyard.v1.Path.Source
-	1,  // 7: switchyard.v1.Path.outcome:type_name -> switchyard.v1.Path.Outcome
-	2,  // 8: switchyard.v1.EndpointExplanation.verdict:type_name -> switchyard.v1.EndpointExplanation.Verdict
-	9,  // [9:9] is the sub-list for method output_type
-	9,  // [9:9] is the sub-list for method input_type
-	9,  // [9:9] is the sub-list for extension type_name
-	9,  // [9:9] is the sub-list for extension extendee
-	0,  // [0:9] is the sub-list for field type_name
+	9,  // 1: switchyard.v1.ExplainResponse.proxy:type_name -> switchyard.v1.Proxy
+	6,  // 2: switchyard.v1.Explanation.frontends:type_name -> switchyard.v1.FrontendExplanation
+	10, // 3: switchyard.v1.Explanation.kernel:type_name -> switchyard.v1.KernelReading
+	11, // 4: switchyard.v1.FrontendExplanation.protocol:type_name -> switchyard.v1.Protocol
+	7,  // 5: switchyard.v1.FrontendExplanation.paths:type_name -> switchyard.v1.Path
+	8,  // 6: switchyard.v1.FrontendExplanation.endpoints:type_name -> switchyard.v1.EndpointExplanation
+	0,  // 7: switchyard.v1.Path.source:type_name -> switchyard.v1.Path.Source
+	1,  // 8: switchyard.v1.Path.outcome:type_name -> switchyard.v1.Path.Outcome
+	2,  // 9: switchyard.v1.EndpointExplanation.verdict:type_name -> switchyard.v1.EndpointExplanation.Verdict
+	10, // [10:10] is the sub-list for method output_type
+	10, // [10:10] is the sub-list for method input_type
+	10, // [10:10] is the sub-list for extension type_name
+	10, // [10:10] is the sub-list for extension extendee
+	0,  // [0:10] is the sub-list for field type_name
 }
 
 func init() { file_switchyard_v1_explain_proto_init() }

@@ -79,6 +79,75 @@ func (Layer) EnumDescriptor() ([]byte, []int) {
 	return file_switchyard_v1_feed_proto_rawDescGZIP(), []int{0}
 }
 
+// Whose rules take a node's new connections, in the order of a migration.
+type Proxy int32
+
+const (
+	// There is no agent to say, or it is of the first release.
+	Proxy_PROXY_UNSPECIFIED Proxy = 0
+	// kube-proxy's. The agent is a shadow, or has written nothing yet.
+	Proxy_PROXY_KUBE_PROXY Proxy = 1
+	// kube-proxy's. The agent is in IPVS mode, and takes over when kube-proxy stops.
+	Proxy_PROXY_STANDBY Proxy = 2
+	// Switchyard's, and kube-proxy or its rules are still on the node.
+	Proxy_PROXY_BOTH Proxy = 3
+	// Switchyard's, and older connections are still ending in IPVS.
+	Proxy_PROXY_DRAINING Proxy = 4
+	// Switchyard's alone.
+	Proxy_PROXY_SWITCHYARD Proxy = 5
+	// The agent has written nothing, and finds no running kube-proxy.
+	Proxy_PROXY_NONE Proxy = 6
+)
+
+// Enum value maps for Proxy.
+var (
+	Proxy_name = map[int32]string{
+		0: "PROXY_UNSPECIFIED",
+		1: "PROXY_KUBE_PROXY",
+		2: "PROXY_STANDBY",
+		3: "PROXY_BOTH",
+		4: "PROXY_DRAINING",
+		5: "PROXY_SWITCHYARD",
+		6: "PROXY_NONE",
+	}
+	Proxy_value = map[string]int32{
+		"PROXY_UNSPECIFIED": 0,
+		"PROXY_KUBE_PROXY":  1,
+		"PROXY_STANDBY":     2,
+		"PROXY_BOTH":        3,
+		"PROXY_DRAINING":    4,
+		"PROXY_SWITCHYARD":  5,
+		"PROXY_NONE":        6,
+	}
+)
+
+func (x Proxy) Enum() *Proxy {
+	p := new(Proxy)
+	*p = x
+	return p
+}
+
+func (x Proxy) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Proxy) Descriptor() protoreflect.EnumDescriptor {
+	return file_switchyard_v1_feed_proto_enumTypes[1].Descriptor()
+}
+
+func (Proxy) Type() protoreflect.EnumType {
+	return &file_switchyard_v1_feed_proto_enumTypes[1]
+}
+
+func (x Proxy) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Proxy.Descriptor instead.
+func (Proxy) EnumDescriptor() ([]byte, []int) {
+	return file_switchyard_v1_feed_proto_rawDescGZIP(), []int{1}
+}
+
 // What failed.
 type ServiceFault_Kind int32
 
@@ -115,11 +184,11 @@ func (x ServiceFault_Kind) String() string {
 }
 
 func (ServiceFault_Kind) Descriptor() protoreflect.EnumDescriptor {
-	return file_switchyard_v1_feed_proto_enumTypes[1].Descriptor()
+	return file_switchyard_v1_feed_proto_enumTypes[2].Descriptor()
 }
 
 func (ServiceFault_Kind) Type() protoreflect.EnumType {
-	return &file_switchyard_v1_feed_proto_enumTypes[1]
+	return &file_switchyard_v1_feed_proto_enumTypes[2]
 }
 
 func (x ServiceFault_Kind) Number() protoreflect.EnumNumber {
@@ -165,11 +234,11 @@ func (x ListenerFault_Kind) String() string {
 }
 
 func (ListenerFault_Kind) Descriptor() protoreflect.EnumDescriptor {
-	return file_switchyard_v1_feed_proto_enumTypes[2].Descriptor()
+	return file_switchyard_v1_feed_proto_enumTypes[3].Descriptor()
 }
 
 func (ListenerFault_Kind) Type() protoreflect.EnumType {
-	return &file_switchyard_v1_feed_proto_enumTypes[2]
+	return &file_switchyard_v1_feed_proto_enumTypes[3]
 }
 
 func (x ListenerFault_Kind) Number() protoreflect.EnumNumber {
@@ -422,7 +491,9 @@ type Hello struct {
 	Outdated bool `protobuf:"varint,8,opt,name=outdated,proto3" json:"outdated,omitempty"`
 	// The identity in the view that the agent holds. A replica of another cluster
 	// answers NOT_FOUND, unless that cluster has a Node of this name.
-	Cluster       *ClusterIdentity `protobuf:"bytes,9,opt,name=cluster,proto3" json:"cluster,omitempty"`
+	Cluster *ClusterIdentity `protobuf:"bytes,9,opt,name=cluster,proto3" json:"cluster,omitempty"`
+	// The agent follows the view and writes nothing. It never reports a revision as applied.
+	Shadow        bool `protobuf:"varint,10,opt,name=shadow,proto3" json:"shadow,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -518,6 +589,13 @@ func (x *Hello) GetCluster() *ClusterIdentity {
 		return x.Cluster
 	}
 	return nil
+}
+
+func (x *Hello) GetShadow() bool {
+	if x != nil {
+		return x.Shadow
+	}
+	return false
 }
 
 // Who the replica is.
@@ -1122,6 +1200,7 @@ type Report struct {
 	FaultCount uint32 `protobuf:"varint,10,opt,name=fault_count,json=faultCount,proto3" json:"fault_count,omitempty"`
 	// The agent's own ports that it cannot bind.
 	ListenerFaults []*ListenerFault `protobuf:"bytes,11,rep,name=listener_faults,json=listenerFaults,proto3" json:"listener_faults,omitempty"`
+	Proxy          Proxy            `protobuf:"varint,12,opt,name=proxy,proto3,enum=switchyard.v1.Proxy" json:"proxy,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
 }
@@ -1231,6 +1310,13 @@ func (x *Report) GetListenerFaults() []*ListenerFault {
 		return x.ListenerFaults
 	}
 	return nil
+}
+
+func (x *Report) GetProxy() Proxy {
+	if x != nil {
+		return x.Proxy
+	}
+	return Proxy_PROXY_UNSPECIFIED
 }
 
 // A Service that does not work as it should on one node.
@@ -1348,8 +1434,8 @@ func (x *ListenerFault) GetCause() string {
 	return ""
 }
 
-// A question about one Service. The agent answers it after every update that
-// came before it on the stream.
+// A question about one Service, or about the node. The agent answers it after
+// every update that came before it on the stream.
 type Question struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Repeated in the answer.
@@ -1359,7 +1445,12 @@ type Question struct {
 	// If false, the question is a barrier: it is answered only once those updates
 	// are in the kernel. If true, the agent reads its kernel back and answers,
 	// whether or not they could be written.
-	ReadKernel    bool `protobuf:"varint,3,opt,name=read_kernel,json=readKernel,proto3" json:"read_kernel,omitempty"`
+	ReadKernel bool `protobuf:"varint,3,opt,name=read_kernel,json=readKernel,proto3" json:"read_kernel,omitempty"`
+	// If true, the agent only says what would go wrong on its host.
+	CheckHost bool `protobuf:"varint,4,opt,name=check_host,json=checkHost,proto3" json:"check_host,omitempty"`
+	// If set, the agent only compares kube-proxy's rules with its view. A difference
+	// must last this long to be a real one.
+	DiffMaxLag    *durationpb.Duration `protobuf:"bytes,5,opt,name=diff_max_lag,json=diffMaxLag,proto3" json:"diff_max_lag,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1415,6 +1506,20 @@ func (x *Question) GetReadKernel() bool {
 	return false
 }
 
+func (x *Question) GetCheckHost() bool {
+	if x != nil {
+		return x.CheckHost
+	}
+	return false
+}
+
+func (x *Question) GetDiffMaxLag() *durationpb.Duration {
+	if x != nil {
+		return x.DiffMaxLag
+	}
+	return nil
+}
+
 // The answer to a Question.
 type Answer struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1422,7 +1527,9 @@ type Answer struct {
 	// Why the Service's current rules are not in the kernel; empty if they are.
 	Isolated string `protobuf:"bytes,2,opt,name=isolated,proto3" json:"isolated,omitempty"`
 	// Only if the kernel was to be read.
-	Kernel        *KernelReading `protobuf:"bytes,3,opt,name=kernel,proto3" json:"kernel,omitempty"`
+	Kernel *KernelReading `protobuf:"bytes,3,opt,name=kernel,proto3" json:"kernel,omitempty"`
+	// Only for a check or a diff. An agent of the first release gives none.
+	Examination   *Examination `protobuf:"bytes,4,opt,name=examination,proto3" json:"examination,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1474,6 +1581,13 @@ func (x *Answer) GetIsolated() string {
 func (x *Answer) GetKernel() *KernelReading {
 	if x != nil {
 		return x.Kernel
+	}
+	return nil
+}
+
+func (x *Answer) GetExamination() *Examination {
+	if x != nil {
+		return x.Examination
 	}
 	return nil
 }
@@ -1583,7 +1697,7 @@ var File_switchyard_v1_feed_proto protoreflect.FileDescriptor
 
 const file_switchyard_v1_feed_proto_rawDesc = "" +
 	"\n" +
-	"\x18switchyard/v1/feed.proto\x12\rswitchyard.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bswitchyard/v1/records.proto\"\xda\x01\n" +
+	"\x18switchyard/v1/feed.proto\x12\rswitchyard.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bswitchyard/v1/records.proto\x1a\x1aswitchyard/v1/survey.proto\"\xda\x01\n" +
 	"\fWatchRequest\x12,\n" +
 	"\x05hello\x18\x01 \x01(\v2\x14.switchyard.v1.HelloH\x00R\x05hello\x122\n" +
 	"\abuckets\x18\x02 \x01(\v2\x16.switchyard.v1.BucketsH\x00R\abuckets\x12/\n" +
@@ -1597,7 +1711,7 @@ const file_switchyard_v1_feed_proto_rawDesc = "" +
 	"\fwant_buckets\x18\x04 \x03(\x0e2\x14.switchyard.v1.LayerR\vwantBuckets\x12\x1a\n" +
 	"\breplicas\x18\x05 \x03(\tR\breplicas\x120\n" +
 	"\awelcome\x18\x06 \x01(\v2\x16.switchyard.v1.WelcomeR\awelcome\x123\n" +
-	"\bquestion\x18\a \x01(\v2\x17.switchyard.v1.QuestionR\bquestion\"\xce\x02\n" +
+	"\bquestion\x18\a \x01(\v2\x17.switchyard.v1.QuestionR\bquestion\"\xe6\x02\n" +
 	"\x05Hello\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x1e\n" +
 	"\n" +
@@ -1609,7 +1723,9 @@ const file_switchyard_v1_feed_proto_rawDesc = "" +
 	"\bversions\x18\x06 \x01(\v2\x17.switchyard.v1.VersionsR\bversions\x12&\n" +
 	"\x0fstarted_unix_ms\x18\a \x01(\x03R\rstartedUnixMs\x12\x1a\n" +
 	"\boutdated\x18\b \x01(\bR\boutdated\x128\n" +
-	"\acluster\x18\t \x01(\v2\x1e.switchyard.v1.ClusterIdentityR\acluster\"C\n" +
+	"\acluster\x18\t \x01(\v2\x1e.switchyard.v1.ClusterIdentityR\acluster\x12\x16\n" +
+	"\x06shadow\x18\n" +
+	" \x01(\bR\x06shadow\"C\n" +
 	"\aWelcome\x12\x18\n" +
 	"\areplica\x18\x01 \x01(\tR\areplica\x12\x1e\n" +
 	"\n" +
@@ -1649,7 +1765,7 @@ const file_switchyard_v1_feed_proto_rawDesc = "" +
 	"\x04sums\x18\x02 \x03(\x06R\x04sums\"a\n" +
 	"\tHeartbeat\x12\x14\n" +
 	"\x05stale\x18\x01 \x01(\bR\x05stale\x12>\n" +
-	"\rreport_period\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\freportPeriod\"\xb6\x04\n" +
+	"\rreport_period\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\freportPeriod\"\xe2\x04\n" +
 	"\x06Report\x12+\n" +
 	"\x11received_revision\x18\x01 \x01(\x04R\x10receivedRevision\x12)\n" +
 	"\x10applied_revision\x18\x02 \x01(\x04R\x0fappliedRevision\x12?\n" +
@@ -1663,7 +1779,8 @@ const file_switchyard_v1_feed_proto_rawDesc = "" +
 	"\vfault_count\x18\n" +
 	" \x01(\rR\n" +
 	"faultCount\x12E\n" +
-	"\x0flistener_faults\x18\v \x03(\v2\x1c.switchyard.v1.ListenerFaultR\x0elistenerFaults\"\xbb\x01\n" +
+	"\x0flistener_faults\x18\v \x03(\v2\x1c.switchyard.v1.ListenerFaultR\x0elistenerFaults\x12*\n" +
+	"\x05proxy\x18\f \x01(\x0e2\x14.switchyard.v1.ProxyR\x05proxy\"\xbb\x01\n" +
 	"\fServiceFault\x12\x18\n" +
 	"\aservice\x18\x01 \x01(\tR\aservice\x124\n" +
 	"\x04kind\x18\x02 \x01(\x0e2 .switchyard.v1.ServiceFault.KindR\x04kind\x12\x14\n" +
@@ -1678,16 +1795,21 @@ const file_switchyard_v1_feed_proto_rawDesc = "" +
 	"\x04Kind\x12\x14\n" +
 	"\x10KIND_UNSPECIFIED\x10\x00\x12\x0f\n" +
 	"\vKIND_HEALTH\x10\x01\x12\x10\n" +
-	"\fKIND_METRICS\x10\x02\"U\n" +
+	"\fKIND_METRICS\x10\x02\"\xb1\x01\n" +
 	"\bQuestion\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aservice\x12\x1f\n" +
 	"\vread_kernel\x18\x03 \x01(\bR\n" +
-	"readKernel\"j\n" +
+	"readKernel\x12\x1d\n" +
+	"\n" +
+	"check_host\x18\x04 \x01(\bR\tcheckHost\x12;\n" +
+	"\fdiff_max_lag\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\n" +
+	"diffMaxLag\"\xa8\x01\n" +
 	"\x06Answer\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x1a\n" +
 	"\bisolated\x18\x02 \x01(\tR\bisolated\x124\n" +
-	"\x06kernel\x18\x03 \x01(\v2\x1c.switchyard.v1.KernelReadingR\x06kernel\"\xfe\x01\n" +
+	"\x06kernel\x18\x03 \x01(\v2\x1c.switchyard.v1.KernelReadingR\x06kernel\x12<\n" +
+	"\vexamination\x18\x04 \x01(\v2\x1a.switchyard.v1.ExaminationR\vexamination\"\xfe\x01\n" +
 	"\rKernelReading\x12 \n" +
 	"\vdifferences\x18\x01 \x03(\tR\vdifferences\x12\x14\n" +
 	"\x05error\x18\x02 \x01(\tR\x05error\x12\x12\n" +
@@ -1702,7 +1824,17 @@ const file_switchyard_v1_feed_proto_rawDesc = "" +
 	"\n" +
 	"LAYER_ZONE\x10\x02\x12\x0e\n" +
 	"\n" +
-	"LAYER_NODE\x10\x032N\n" +
+	"LAYER_NODE\x10\x03*\x91\x01\n" +
+	"\x05Proxy\x12\x15\n" +
+	"\x11PROXY_UNSPECIFIED\x10\x00\x12\x14\n" +
+	"\x10PROXY_KUBE_PROXY\x10\x01\x12\x11\n" +
+	"\rPROXY_STANDBY\x10\x02\x12\x0e\n" +
+	"\n" +
+	"PROXY_BOTH\x10\x03\x12\x12\n" +
+	"\x0ePROXY_DRAINING\x10\x04\x12\x14\n" +
+	"\x10PROXY_SWITCHYARD\x10\x05\x12\x0e\n" +
+	"\n" +
+	"PROXY_NONE\x10\x062N\n" +
 	"\x04Feed\x12F\n" +
 	"\x05Watch\x12\x1b.switchyard.v1.WatchRequest\x1a\x1c.switchyard.v1.WatchResponse(\x010\x01BIZGgithub.com/switchyard-proxy/switchyard/proto/switchyard/v1;switchyardv1b\x06proto3"
 
@@ -1718,69 +1850,74 @@ func file_switchyard_v1_feed_proto_rawDescGZIP() []byte {
 	return file_switchyard_v1_feed_proto_rawDescData
 }
 
-var file_switchyard_v1_feed_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
+var file_switchyard_v1_feed_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
 var file_switchyard_v1_feed_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_switchyard_v1_feed_proto_goTypes = []any{
 	(Layer)(0),                  // 0: switchyard.v1.Layer
-	(ServiceFault_Kind)(0),      // 1: switchyard.v1.ServiceFault.Kind
-	(ListenerFault_Kind)(0),     // 2: switchyard.v1.ListenerFault.Kind
-	(*WatchRequest)(nil),        // 3: switchyard.v1.WatchRequest
-	(*WatchResponse)(nil),       // 4: switchyard.v1.WatchResponse
-	(*Hello)(nil),               // 5: switchyard.v1.Hello
-	(*Welcome)(nil),             // 6: switchyard.v1.Welcome
-	(*Patch)(nil),               // 7: switchyard.v1.Patch
-	(*Change)(nil),              // 8: switchyard.v1.Change
-	(*Commit)(nil),              // 9: switchyard.v1.Commit
-	(*Versions)(nil),            // 10: switchyard.v1.Versions
-	(*Digests)(nil),             // 11: switchyard.v1.Digests
-	(*Buckets)(nil),             // 12: switchyard.v1.Buckets
-	(*LayerBuckets)(nil),        // 13: switchyard.v1.LayerBuckets
-	(*Heartbeat)(nil),           // 14: switchyard.v1.Heartbeat
-	(*Report)(nil),              // 15: switchyard.v1.Report
-	(*ServiceFault)(nil),        // 16: switchyard.v1.ServiceFault
-	(*ListenerFault)(nil),       // 17: switchyard.v1.ListenerFault
-	(*Question)(nil),            // 18: switchyard.v1.Question
-	(*Answer)(nil),              // 19: switchyard.v1.Answer
-	(*KernelReading)(nil),       // 20: switchyard.v1.KernelReading
-	(*ClusterIdentity)(nil),     // 21: switchyard.v1.ClusterIdentity
-	(*durationpb.Duration)(nil), // 22: google.protobuf.Duration
+	(Proxy)(0),                  // 1: switchyard.v1.Proxy
+	(ServiceFault_Kind)(0),      // 2: switchyard.v1.ServiceFault.Kind
+	(ListenerFault_Kind)(0),     // 3: switchyard.v1.ListenerFault.Kind
+	(*WatchRequest)(nil),        // 4: switchyard.v1.WatchRequest
+	(*WatchResponse)(nil),       // 5: switchyard.v1.WatchResponse
+	(*Hello)(nil),               // 6: switchyard.v1.Hello
+	(*Welcome)(nil),             // 7: switchyard.v1.Welcome
+	(*Patch)(nil),               // 8: switchyard.v1.Patch
+	(*Change)(nil),              // 9: switchyard.v1.Change
+	(*Commit)(nil),              // 10: switchyard.v1.Commit
+	(*Versions)(nil),            // 11: switchyard.v1.Versions
+	(*Digests)(nil),             // 12: switchyard.v1.Digests
+	(*Buckets)(nil),             // 13: switchyard.v1.Buckets
+	(*LayerBuckets)(nil),        // 14: switchyard.v1.LayerBuckets
+	(*Heartbeat)(nil),           // 15: switchyard.v1.Heartbeat
+	(*Report)(nil),              // 16: switchyard.v1.Report
+	(*ServiceFault)(nil),        // 17: switchyard.v1.ServiceFault
+	(*ListenerFault)(nil),       // 18: switchyard.v1.ListenerFault
+	(*Question)(nil),            // 19: switchyard.v1.Question
+	(*Answer)(nil),              // 20: switchyard.v1.Answer
+	(*KernelReading)(nil),       // 21: switchyard.v1.KernelReading
+	(*ClusterIdentity)(nil),     // 22: switchyard.v1.ClusterIdentity
+	(*durationpb.Duration)(nil), // 23: google.protobuf.Duration
+	(*Examination)(nil),         // 24: switchyard.v1.Examination
 }
 var file_switchyard_v1_feed_proto_depIdxs = []int32{
-	5,  // 0: switchyard.v1.WatchRequest.hello:type_name -> switchyard.v1.Hello
-	12, // 1: switchyard.v1.WatchRequest.buckets:type_name -> switchyard.v1.Buckets
-	15, // 2: switchyard.v1.WatchRequest.report:type_name -> switchyard.v1.Report
-	19, // 3: switchyard.v1.WatchRequest.answer:type_name -> switchyard.v1.Answer
-	7,  // 4: switchyard.v1.WatchResponse.patches:type_name -> switchyard.v1.Patch
-	9,  // 5: switchyard.v1.WatchResponse.commit:type_name -> switchyard.v1.Commit
-	14, // 6: switchyard.v1.WatchResponse.heartbeat:type_name -> switchyard.v1.Heartbeat
+	6,  // 0: switchyard.v1.WatchRequest.hello:type_name -> switchyard.v1.Hello
+	13, // 1: switchyard.v1.WatchRequest.buckets:type_name -> switchyard.v1.Buckets
+	16, // 2: switchyard.v1.WatchRequest.report:type_name -> switchyard.v1.Report
+	20, // 3: switchyard.v1.WatchRequest.answer:type_name -> switchyard.v1.Answer
+	8,  // 4: switchyard.v1.WatchResponse.patches:type_name -> switchyard.v1.Patch
+	10, // 5: switchyard.v1.WatchResponse.commit:type_name -> switchyard.v1.Commit
+	15, // 6: switchyard.v1.WatchResponse.heartbeat:type_name -> switchyard.v1.Heartbeat
 	0,  // 7: switchyard.v1.WatchResponse.want_buckets:type_name -> switchyard.v1.Layer
-	6,  // 8: switchyard.v1.WatchResponse.welcome:type_name -> switchyard.v1.Welcome
-	18, // 9: switchyard.v1.WatchResponse.question:type_name -> switchyard.v1.Question
-	11, // 10: switchyard.v1.Hello.digests:type_name -> switchyard.v1.Digests
-	10, // 11: switchyard.v1.Hello.versions:type_name -> switchyard.v1.Versions
-	21, // 12: switchyard.v1.Hello.cluster:type_name -> switchyard.v1.ClusterIdentity
+	7,  // 8: switchyard.v1.WatchResponse.welcome:type_name -> switchyard.v1.Welcome
+	19, // 9: switchyard.v1.WatchResponse.question:type_name -> switchyard.v1.Question
+	12, // 10: switchyard.v1.Hello.digests:type_name -> switchyard.v1.Digests
+	11, // 11: switchyard.v1.Hello.versions:type_name -> switchyard.v1.Versions
+	22, // 12: switchyard.v1.Hello.cluster:type_name -> switchyard.v1.ClusterIdentity
 	0,  // 13: switchyard.v1.Patch.layer:type_name -> switchyard.v1.Layer
-	8,  // 14: switchyard.v1.Patch.changes:type_name -> switchyard.v1.Change
-	10, // 15: switchyard.v1.Commit.versions:type_name -> switchyard.v1.Versions
-	13, // 16: switchyard.v1.Buckets.layers:type_name -> switchyard.v1.LayerBuckets
+	9,  // 14: switchyard.v1.Patch.changes:type_name -> switchyard.v1.Change
+	11, // 15: switchyard.v1.Commit.versions:type_name -> switchyard.v1.Versions
+	14, // 16: switchyard.v1.Buckets.layers:type_name -> switchyard.v1.LayerBuckets
 	0,  // 17: switchyard.v1.LayerBuckets.layer:type_name -> switchyard.v1.Layer
-	22, // 18: switchyard.v1.Heartbeat.report_period:type_name -> google.protobuf.Duration
-	11, // 19: switchyard.v1.Report.applied_digests:type_name -> switchyard.v1.Digests
-	22, // 20: switchyard.v1.Report.last_sync_age:type_name -> google.protobuf.Duration
-	22, // 21: switchyard.v1.Report.last_sync_duration:type_name -> google.protobuf.Duration
-	22, // 22: switchyard.v1.Report.unapplied_age:type_name -> google.protobuf.Duration
-	16, // 23: switchyard.v1.Report.faults:type_name -> switchyard.v1.ServiceFault
-	17, // 24: switchyard.v1.Report.listener_faults:type_name -> switchyard.v1.ListenerFault
-	1,  // 25: switchyard.v1.ServiceFault.kind:type_name -> switchyard.v1.ServiceFault.Kind
-	2,  // 26: switchyard.v1.ListenerFault.kind:type_name -> switchyard.v1.ListenerFault.Kind
-	20, // 27: switchyard.v1.Answer.kernel:type_name -> switchyard.v1.KernelReading
-	3,  // 28: switchyard.v1.Feed.Watch:input_type -> switchyard.v1.WatchRequest
-	4,  // 29: switchyard.v1.Feed.Watch:output_type -> switchyard.v1.WatchResponse
-	29, // [29:30] is the sub-list for method output_type
-	28, // [28:29] is the sub-list for method input_type
-	28, // [28:28] is the sub-list for extension type_name
-	28, // [28:28] is the sub-list for extension extendee
-	0,  // [0:28] is the sub-list for field type_name
+	23, // 18: switchyard.v1.Heartbeat.report_period:type_name -> google.protobuf.Duration
+	12, // 19: switchyard.v1.Report.applied_digests:type_name -> switchyard.v1.Digests
+	23, // 20: switchyard.v1.Report.last_sync_age:type_name -> google.protobuf.Duration
+	23, // 21: switchyard.v1.Report.last_sync_duration:type_name -> google.protobuf.Duration
+	23, // 22: switchyard.v1.Report.unapplied_age:type_name -> google.protobuf.Duration
+	17, // 23: switchyard.v1.Report.faults:type_name -> switchyard.v1.ServiceFault
+	18, // 24: switchyard.v1.Report.listener_faults:type_name -> switchyard.v1.ListenerFault
+	1,  // 25: switchyard.v1.Report.proxy:type_name -> switchyard.v1.Proxy
+	2,  // 26: switchyard.v1.ServiceFault.kind:type_name -> switchyard.v1.ServiceFault.Kind
+	3,  // 27: switchyard.v1.ListenerFault.kind:type_name -> switchyard.v1.ListenerFault.Kind
+	23, // 28: switchyard.v1.Question.diff_max_lag:type_name -> google.protobuf.Duration
+	21, // 29: switchyard.v1.Answer.kernel:type_name -> switchyard.v1.KernelReading
+	24, // 30: switchyard.v1.Answer.examination:type_name -> switchyard.v1.Examination
+	4,  // 31: switchyard.v1.Feed.Watch:input_type -> switchyard.v1.WatchRequest
+	5,  // 32: switchyard.v1.Feed.Watch:output_type -> switchyard.v1.WatchResponse
+	32, // [32:33] is the sub-list for method output_type
+	31, // [31:32] is the sub-list for method input_type
+	31, // [31:31] is the sub-list for extension type_name
+	31, // [31:31] is the sub-list for extension extendee
+	0,  // [0:31] is the sub-list for field type_name
 }
 
 func init() { file_switchyard_v1_feed_proto_init() }
@@ -1789,6 +1926,7 @@ func file_switchyard_v1_feed_proto_init() {
 		return
 	}
 	file_switchyard_v1_records_proto_init()
+	file_switchyard_v1_survey_proto_init()
 	file_switchyard_v1_feed_proto_msgTypes[0].OneofWrappers = []any{
 		(*WatchRequest_Hello)(nil),
 		(*WatchRequest_Buckets)(nil),
@@ -1800,7 +1938,7 @@ func file_switchyard_v1_feed_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_switchyard_v1_feed_proto_rawDesc), len(file_switchyard_v1_feed_proto_rawDesc)),
-			NumEnums:      3,
+			NumEnums:      4,
 			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   1,

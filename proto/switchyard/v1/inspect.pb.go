@@ -105,6 +105,8 @@ const (
 	NodeState_NODE_STATE_DISCONNECTED NodeState = 5
 	// No agent has connected for it.
 	NodeState_NODE_STATE_NO_AGENT NodeState = 6
+	// Its agent follows the view and writes nothing.
+	NodeState_NODE_STATE_SHADOW NodeState = 7
 )
 
 // Enum value maps for NodeState.
@@ -117,6 +119,7 @@ var (
 		4: "NODE_STATE_STALE",
 		5: "NODE_STATE_DISCONNECTED",
 		6: "NODE_STATE_NO_AGENT",
+		7: "NODE_STATE_SHADOW",
 	}
 	NodeState_value = map[string]int32{
 		"NODE_STATE_UNSPECIFIED":  0,
@@ -126,6 +129,7 @@ var (
 		"NODE_STATE_STALE":        4,
 		"NODE_STATE_DISCONNECTED": 5,
 		"NODE_STATE_NO_AGENT":     6,
+		"NODE_STATE_SHADOW":       7,
 	}
 )
 
@@ -839,7 +843,10 @@ type FleetSummary struct {
 	Disconnected uint32                 `protobuf:"varint,6,opt,name=disconnected,proto3" json:"disconnected,omitempty"`
 	NoAgent      uint32                 `protobuf:"varint,7,opt,name=no_agent,json=noAgent,proto3" json:"no_agent,omitempty"`
 	// The largest lag of any node.
-	MaxLag        *durationpb.Duration `protobuf:"bytes,8,opt,name=max_lag,json=maxLag,proto3" json:"max_lag,omitempty"`
+	MaxLag *durationpb.Duration `protobuf:"bytes,8,opt,name=max_lag,json=maxLag,proto3" json:"max_lag,omitempty"`
+	Shadow uint32               `protobuf:"varint,9,opt,name=shadow,proto3" json:"shadow,omitempty"`
+	// Absent unless some node has a shadow agent or kube-proxy.
+	Migration     *Migration `protobuf:"bytes,10,opt,name=migration,proto3" json:"migration,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -930,6 +937,84 @@ func (x *FleetSummary) GetMaxLag() *durationpb.Duration {
 	return nil
 }
 
+func (x *FleetSummary) GetShadow() uint32 {
+	if x != nil {
+		return x.Shadow
+	}
+	return 0
+}
+
+func (x *FleetSummary) GetMigration() *Migration {
+	if x != nil {
+		return x.Migration
+	}
+	return nil
+}
+
+// How far the nodes with an agent have moved from kube-proxy.
+type Migration struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Nodes that kube-proxy serves, or whose agent is a shadow.
+	Waiting uint32 `protobuf:"varint,1,opt,name=waiting,proto3" json:"waiting,omitempty"`
+	// Nodes that Switchyard serves, and that still have kube-proxy or its rules.
+	Moving uint32 `protobuf:"varint,2,opt,name=moving,proto3" json:"moving,omitempty"`
+	// Nodes that Switchyard serves alone.
+	Moved         uint32 `protobuf:"varint,3,opt,name=moved,proto3" json:"moved,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Migration) Reset() {
+	*x = Migration{}
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Migration) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Migration) ProtoMessage() {}
+
+func (x *Migration) ProtoReflect() protoreflect.Message {
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Migration.ProtoReflect.Descriptor instead.
+func (*Migration) Descriptor() ([]byte, []int) {
+	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *Migration) GetWaiting() uint32 {
+	if x != nil {
+		return x.Waiting
+	}
+	return 0
+}
+
+func (x *Migration) GetMoving() uint32 {
+	if x != nil {
+		return x.Moving
+	}
+	return 0
+}
+
+func (x *Migration) GetMoved() uint32 {
+	if x != nil {
+		return x.Moved
+	}
+	return 0
+}
+
 // One replica of the control plane.
 type ReplicaStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -954,7 +1039,7 @@ type ReplicaStatus struct {
 
 func (x *ReplicaStatus) Reset() {
 	*x = ReplicaStatus{}
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[9]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -966,7 +1051,7 @@ func (x *ReplicaStatus) String() string {
 func (*ReplicaStatus) ProtoMessage() {}
 
 func (x *ReplicaStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[9]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -979,7 +1064,7 @@ func (x *ReplicaStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReplicaStatus.ProtoReflect.Descriptor instead.
 func (*ReplicaStatus) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{9}
+	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ReplicaStatus) GetName() string {
@@ -1060,7 +1145,7 @@ type Propagation struct {
 
 func (x *Propagation) Reset() {
 	*x = Propagation{}
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[10]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1072,7 +1157,7 @@ func (x *Propagation) String() string {
 func (*Propagation) ProtoMessage() {}
 
 func (x *Propagation) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[10]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1085,7 +1170,7 @@ func (x *Propagation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Propagation.ProtoReflect.Descriptor instead.
 func (*Propagation) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{10}
+	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Propagation) GetStart() *timestamppb.Timestamp {
@@ -1130,7 +1215,7 @@ type WaitRequest struct {
 
 func (x *WaitRequest) Reset() {
 	*x = WaitRequest{}
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[11]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1142,7 +1227,7 @@ func (x *WaitRequest) String() string {
 func (*WaitRequest) ProtoMessage() {}
 
 func (x *WaitRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[11]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1155,7 +1240,7 @@ func (x *WaitRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WaitRequest.ProtoReflect.Descriptor instead.
 func (*WaitRequest) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{11}
+	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *WaitRequest) GetService() string {
@@ -1184,13 +1269,15 @@ type WaitResponse struct {
 	// Those that have not confirmed, sorted. At most 1,000 are listed.
 	Stragglers     []*Straggler `protobuf:"bytes,4,rep,name=stragglers,proto3" json:"stragglers,omitempty"`
 	StragglerCount uint32       `protobuf:"varint,5,opt,name=straggler_count,json=stragglerCount,proto3" json:"straggler_count,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// The nodes left out because their agents are shadows.
+	Shadows       uint32 `protobuf:"varint,6,opt,name=shadows,proto3" json:"shadows,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *WaitResponse) Reset() {
 	*x = WaitResponse{}
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[12]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1202,7 +1289,7 @@ func (x *WaitResponse) String() string {
 func (*WaitResponse) ProtoMessage() {}
 
 func (x *WaitResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[12]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1215,7 +1302,7 @@ func (x *WaitResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WaitResponse.ProtoReflect.Descriptor instead.
 func (*WaitResponse) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{12}
+	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *WaitResponse) GetDone() bool {
@@ -1253,6 +1340,13 @@ func (x *WaitResponse) GetStragglerCount() uint32 {
 	return 0
 }
 
+func (x *WaitResponse) GetShadows() uint32 {
+	if x != nil {
+		return x.Shadows
+	}
+	return 0
+}
+
 // A node that has not confirmed.
 type Straggler struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1264,7 +1358,7 @@ type Straggler struct {
 
 func (x *Straggler) Reset() {
 	*x = Straggler{}
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[13]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1276,7 +1370,7 @@ func (x *Straggler) String() string {
 func (*Straggler) ProtoMessage() {}
 
 func (x *Straggler) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[13]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1289,7 +1383,7 @@ func (x *Straggler) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Straggler.ProtoReflect.Descriptor instead.
 func (*Straggler) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{13}
+	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Straggler) GetNode() string {
@@ -1335,14 +1429,16 @@ type NodeStatus struct {
 	// Bytes of protocol messages sent to it on its current stream.
 	SentBytes uint64 `protobuf:"varint,15,opt,name=sent_bytes,json=sentBytes,proto3" json:"sent_bytes,omitempty"`
 	// The time since its agent was last heard from.
-	ReportAge     *durationpb.Duration `protobuf:"bytes,16,opt,name=report_age,json=reportAge,proto3" json:"report_age,omitempty"`
+	ReportAge *durationpb.Duration `protobuf:"bytes,16,opt,name=report_age,json=reportAge,proto3" json:"report_age,omitempty"`
+	// As of its last report.
+	Proxy         Proxy `protobuf:"varint,17,opt,name=proxy,proto3,enum=switchyard.v1.Proxy" json:"proxy,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *NodeStatus) Reset() {
 	*x = NodeStatus{}
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[14]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1354,7 +1450,7 @@ func (x *NodeStatus) String() string {
 func (*NodeStatus) ProtoMessage() {}
 
 func (x *NodeStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[14]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1367,7 +1463,7 @@ func (x *NodeStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeStatus.ProtoReflect.Descriptor instead.
 func (*NodeStatus) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{14}
+	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *NodeStatus) GetName() string {
@@ -1482,11 +1578,18 @@ func (x *NodeStatus) GetReportAge() *durationpb.Duration {
 	return nil
 }
 
+func (x *NodeStatus) GetProxy() Proxy {
+	if x != nil {
+		return x.Proxy
+	}
+	return Proxy_PROXY_UNSPECIFIED
+}
+
 var File_switchyard_v1_inspect_proto protoreflect.FileDescriptor
 
 const file_switchyard_v1_inspect_proto_rawDesc = "" +
 	"\n" +
-	"\x1bswitchyard/v1/inspect.proto\x12\rswitchyard.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bswitchyard/v1/explain.proto\x1a\x18switchyard/v1/feed.proto\x1a\x1bswitchyard/v1/records.proto\"`\n" +
+	"\x1bswitchyard/v1/inspect.proto\x12\rswitchyard.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bswitchyard/v1/explain.proto\x1a\x18switchyard/v1/feed.proto\x1a\x1bswitchyard/v1/records.proto\x1a\x1aswitchyard/v1/survey.proto\"`\n" +
 	"\x12GetSnapshotRequest\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x1c\n" +
 	"\tnamespace\x18\x02 \x01(\tR\tnamespace\x12\x18\n" +
@@ -1544,7 +1647,7 @@ const file_switchyard_v1_inspect_proto_rawDesc = "" +
 	"\x05nodes\x18\x01 \x03(\v2\x19.switchyard.v1.NodeStatusR\x05nodes\x12&\n" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\x125\n" +
 	"\asummary\x18\x03 \x01(\v2\x1b.switchyard.v1.FleetSummaryR\asummary\x128\n" +
-	"\breplicas\x18\x04 \x03(\v2\x1c.switchyard.v1.ReplicaStatusR\breplicas\"\xf8\x01\n" +
+	"\breplicas\x18\x04 \x03(\v2\x1c.switchyard.v1.ReplicaStatusR\breplicas\"\xc8\x02\n" +
 	"\fFleetSummary\x12\x14\n" +
 	"\x05nodes\x18\x01 \x01(\rR\x05nodes\x12\x17\n" +
 	"\ain_sync\x18\x02 \x01(\rR\x06inSync\x12\x16\n" +
@@ -1553,7 +1656,14 @@ const file_switchyard_v1_inspect_proto_rawDesc = "" +
 	"\x05stale\x18\x05 \x01(\rR\x05stale\x12\"\n" +
 	"\fdisconnected\x18\x06 \x01(\rR\fdisconnected\x12\x19\n" +
 	"\bno_agent\x18\a \x01(\rR\anoAgent\x122\n" +
-	"\amax_lag\x18\b \x01(\v2\x19.google.protobuf.DurationR\x06maxLag\"\xd0\x02\n" +
+	"\amax_lag\x18\b \x01(\v2\x19.google.protobuf.DurationR\x06maxLag\x12\x16\n" +
+	"\x06shadow\x18\t \x01(\rR\x06shadow\x126\n" +
+	"\tmigration\x18\n" +
+	" \x01(\v2\x18.switchyard.v1.MigrationR\tmigration\"S\n" +
+	"\tMigration\x12\x18\n" +
+	"\awaiting\x18\x01 \x01(\rR\awaiting\x12\x16\n" +
+	"\x06moving\x18\x02 \x01(\rR\x06moving\x12\x14\n" +
+	"\x05moved\x18\x03 \x01(\rR\x05moved\"\xd0\x02\n" +
 	"\rReplicaStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x121\n" +
@@ -1572,7 +1682,7 @@ const file_switchyard_v1_inspect_proto_rawDesc = "" +
 	"\x05count\x18\x04 \x01(\rR\x05count\"\\\n" +
 	"\vWaitRequest\x12\x18\n" +
 	"\aservice\x18\x01 \x01(\tR\aservice\x123\n" +
-	"\atimeout\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\atimeout\"\xb5\x01\n" +
+	"\atimeout\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\atimeout\"\xcf\x01\n" +
 	"\fWaitResponse\x12\x12\n" +
 	"\x04done\x18\x01 \x01(\bR\x04done\x12\x18\n" +
 	"\aproxied\x18\x02 \x01(\bR\aproxied\x12\x14\n" +
@@ -1580,10 +1690,11 @@ const file_switchyard_v1_inspect_proto_rawDesc = "" +
 	"\n" +
 	"stragglers\x18\x04 \x03(\v2\x18.switchyard.v1.StragglerR\n" +
 	"stragglers\x12'\n" +
-	"\x0fstraggler_count\x18\x05 \x01(\rR\x0estragglerCount\"7\n" +
+	"\x0fstraggler_count\x18\x05 \x01(\rR\x0estragglerCount\x12\x18\n" +
+	"\ashadows\x18\x06 \x01(\rR\ashadows\"7\n" +
 	"\tStraggler\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x16\n" +
-	"\x06reason\x18\x02 \x01(\tR\x06reason\"\xe5\x04\n" +
+	"\x06reason\x18\x02 \x01(\tR\x06reason\"\x91\x05\n" +
 	"\n" +
 	"NodeStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12.\n" +
@@ -1605,14 +1716,15 @@ const file_switchyard_v1_inspect_proto_rawDesc = "" +
 	"\n" +
 	"sent_bytes\x18\x0f \x01(\x04R\tsentBytes\x128\n" +
 	"\n" +
-	"report_age\x18\x10 \x01(\v2\x19.google.protobuf.DurationR\treportAge*\xb8\x01\n" +
+	"report_age\x18\x10 \x01(\v2\x19.google.protobuf.DurationR\treportAge\x12*\n" +
+	"\x05proxy\x18\x11 \x01(\x0e2\x14.switchyard.v1.ProxyR\x05proxy*\xb8\x01\n" +
 	"\fReplicaState\x12\x1d\n" +
 	"\x19REPLICA_STATE_UNSPECIFIED\x10\x00\x12\x19\n" +
 	"\x15REPLICA_STATE_SERVING\x10\x01\x12\x1b\n" +
 	"\x17REPLICA_STATE_NOT_READY\x10\x02\x12\x17\n" +
 	"\x13REPLICA_STATE_STALE\x10\x03\x12\x1d\n" +
 	"\x19REPLICA_STATE_UNREACHABLE\x10\x04\x12\x19\n" +
-	"\x15REPLICA_STATE_MISSING\x10\x05*\xba\x01\n" +
+	"\x15REPLICA_STATE_MISSING\x10\x05*\xd1\x01\n" +
 	"\tNodeState\x12\x1a\n" +
 	"\x16NODE_STATE_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12NODE_STATE_IN_SYNC\x10\x01\x12\x15\n" +
@@ -1620,12 +1732,15 @@ const file_switchyard_v1_inspect_proto_rawDesc = "" +
 	"\x12NODE_STATE_FAILING\x10\x03\x12\x14\n" +
 	"\x10NODE_STATE_STALE\x10\x04\x12\x1b\n" +
 	"\x17NODE_STATE_DISCONNECTED\x10\x05\x12\x17\n" +
-	"\x13NODE_STATE_NO_AGENT\x10\x062\xbc\x02\n" +
+	"\x13NODE_STATE_NO_AGENT\x10\x06\x12\x15\n" +
+	"\x11NODE_STATE_SHADOW\x10\a2\xc1\x03\n" +
 	"\aInspect\x12V\n" +
 	"\vGetSnapshot\x12!.switchyard.v1.GetSnapshotRequest\x1a\".switchyard.v1.GetSnapshotResponse0\x01\x12N\n" +
 	"\tListNodes\x12\x1f.switchyard.v1.ListNodesRequest\x1a .switchyard.v1.ListNodesResponse\x12H\n" +
 	"\aExplain\x12\x1d.switchyard.v1.ExplainRequest\x1a\x1e.switchyard.v1.ExplainResponse\x12?\n" +
-	"\x04Wait\x12\x1a.switchyard.v1.WaitRequest\x1a\x1b.switchyard.v1.WaitResponseBIZGgithub.com/switchyard-proxy/switchyard/proto/switchyard/v1;switchyardv1b\x06proto3"
+	"\x04Wait\x12\x1a.switchyard.v1.WaitRequest\x1a\x1b.switchyard.v1.WaitResponse\x12B\n" +
+	"\x05Check\x12\x1b.switchyard.v1.CheckRequest\x1a\x1c.switchyard.v1.CheckResponse\x12?\n" +
+	"\x04Diff\x12\x1a.switchyard.v1.DiffRequest\x1a\x1b.switchyard.v1.DiffResponseBIZGgithub.com/switchyard-proxy/switchyard/proto/switchyard/v1;switchyardv1b\x06proto3"
 
 var (
 	file_switchyard_v1_inspect_proto_rawDescOnce sync.Once
@@ -1640,7 +1755,7 @@ func file_switchyard_v1_inspect_proto_rawDescGZIP() []byte {
 }
 
 var file_switchyard_v1_inspect_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_switchyard_v1_inspect_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
+var file_switchyard_v1_inspect_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
 var file_switchyard_v1_inspect_proto_goTypes = []any{
 	(ReplicaState)(0),             // 0: switchyard.v1.ReplicaState
 	(NodeState)(0),                // 1: switchyard.v1.NodeState
@@ -1653,62 +1768,74 @@ var file_switchyard_v1_inspect_proto_goTypes = []any{
 	(*ListNodesRequest)(nil),      // 8: switchyard.v1.ListNodesRequest
 	(*ListNodesResponse)(nil),     // 9: switchyard.v1.ListNodesResponse
 	(*FleetSummary)(nil),          // 10: switchyard.v1.FleetSummary
-	(*ReplicaStatus)(nil),         // 11: switchyard.v1.ReplicaStatus
-	(*Propagation)(nil),           // 12: switchyard.v1.Propagation
-	(*WaitRequest)(nil),           // 13: switchyard.v1.WaitRequest
-	(*WaitResponse)(nil),          // 14: switchyard.v1.WaitResponse
-	(*Straggler)(nil),             // 15: switchyard.v1.Straggler
-	(*NodeStatus)(nil),            // 16: switchyard.v1.NodeStatus
-	(*Versions)(nil),              // 17: switchyard.v1.Versions
-	(*durationpb.Duration)(nil),   // 18: google.protobuf.Duration
-	(Protocol)(0),                 // 19: switchyard.v1.Protocol
-	(Layer)(0),                    // 20: switchyard.v1.Layer
-	(*timestamppb.Timestamp)(nil), // 21: google.protobuf.Timestamp
-	(*ServiceFault)(nil),          // 22: switchyard.v1.ServiceFault
-	(*ExplainRequest)(nil),        // 23: switchyard.v1.ExplainRequest
-	(*ExplainResponse)(nil),       // 24: switchyard.v1.ExplainResponse
+	(*Migration)(nil),             // 11: switchyard.v1.Migration
+	(*ReplicaStatus)(nil),         // 12: switchyard.v1.ReplicaStatus
+	(*Propagation)(nil),           // 13: switchyard.v1.Propagation
+	(*WaitRequest)(nil),           // 14: switchyard.v1.WaitRequest
+	(*WaitResponse)(nil),          // 15: switchyard.v1.WaitResponse
+	(*Straggler)(nil),             // 16: switchyard.v1.Straggler
+	(*NodeStatus)(nil),            // 17: switchyard.v1.NodeStatus
+	(*Versions)(nil),              // 18: switchyard.v1.Versions
+	(*durationpb.Duration)(nil),   // 19: google.protobuf.Duration
+	(Protocol)(0),                 // 20: switchyard.v1.Protocol
+	(Layer)(0),                    // 21: switchyard.v1.Layer
+	(*timestamppb.Timestamp)(nil), // 22: google.protobuf.Timestamp
+	(*ServiceFault)(nil),          // 23: switchyard.v1.ServiceFault
+	(Proxy)(0),                    // 24: switchyard.v1.Proxy
+	(*ExplainRequest)(nil),        // 25: switchyard.v1.ExplainRequest
+	(*CheckRequest)(nil),          // 26: switchyard.v1.CheckRequest
+	(*DiffRequest)(nil),           // 27: switchyard.v1.DiffRequest
+	(*ExplainResponse)(nil),       // 28: switchyard.v1.ExplainResponse
+	(*CheckResponse)(nil),         // 29: switchyard.v1.CheckResponse
+	(*DiffResponse)(nil),          // 30: switchyard.v1.DiffResponse
 }
 var file_switchyard_v1_inspect_proto_depIdxs = []int32{
 	4,  // 0: switchyard.v1.GetSnapshotResponse.summary:type_name -> switchyard.v1.SnapshotSummary
 	5,  // 1: switchyard.v1.GetSnapshotResponse.services:type_name -> switchyard.v1.ServiceView
-	17, // 2: switchyard.v1.SnapshotSummary.versions:type_name -> switchyard.v1.Versions
-	18, // 3: switchyard.v1.ServiceView.affinity:type_name -> google.protobuf.Duration
+	18, // 2: switchyard.v1.SnapshotSummary.versions:type_name -> switchyard.v1.Versions
+	19, // 3: switchyard.v1.ServiceView.affinity:type_name -> google.protobuf.Duration
 	6,  // 4: switchyard.v1.ServiceView.ports:type_name -> switchyard.v1.PortView
-	19, // 5: switchyard.v1.PortView.protocol:type_name -> switchyard.v1.Protocol
+	20, // 5: switchyard.v1.PortView.protocol:type_name -> switchyard.v1.Protocol
 	7,  // 6: switchyard.v1.PortView.frontends:type_name -> switchyard.v1.FrontendView
-	20, // 7: switchyard.v1.PortView.selected_by:type_name -> switchyard.v1.Layer
+	21, // 7: switchyard.v1.PortView.selected_by:type_name -> switchyard.v1.Layer
 	1,  // 8: switchyard.v1.ListNodesRequest.states:type_name -> switchyard.v1.NodeState
-	16, // 9: switchyard.v1.ListNodesResponse.nodes:type_name -> switchyard.v1.NodeStatus
+	17, // 9: switchyard.v1.ListNodesResponse.nodes:type_name -> switchyard.v1.NodeStatus
 	10, // 10: switchyard.v1.ListNodesResponse.summary:type_name -> switchyard.v1.FleetSummary
-	11, // 11: switchyard.v1.ListNodesResponse.replicas:type_name -> switchyard.v1.ReplicaStatus
-	18, // 12: switchyard.v1.FleetSummary.max_lag:type_name -> google.protobuf.Duration
-	0,  // 13: switchyard.v1.ReplicaStatus.state:type_name -> switchyard.v1.ReplicaState
-	18, // 14: switchyard.v1.ReplicaStatus.contact_age:type_name -> google.protobuf.Duration
-	12, // 15: switchyard.v1.ReplicaStatus.propagation:type_name -> switchyard.v1.Propagation
-	21, // 16: switchyard.v1.Propagation.start:type_name -> google.protobuf.Timestamp
-	18, // 17: switchyard.v1.Propagation.p50:type_name -> google.protobuf.Duration
-	18, // 18: switchyard.v1.Propagation.p99:type_name -> google.protobuf.Duration
-	18, // 19: switchyard.v1.WaitRequest.timeout:type_name -> google.protobuf.Duration
-	15, // 20: switchyard.v1.WaitResponse.stragglers:type_name -> switchyard.v1.Straggler
-	1,  // 21: switchyard.v1.NodeStatus.state:type_name -> switchyard.v1.NodeState
-	21, // 22: switchyard.v1.NodeStatus.last_sync:type_name -> google.protobuf.Timestamp
-	18, // 23: switchyard.v1.NodeStatus.last_sync_duration:type_name -> google.protobuf.Duration
-	18, // 24: switchyard.v1.NodeStatus.lag:type_name -> google.protobuf.Duration
-	22, // 25: switchyard.v1.NodeStatus.faults:type_name -> switchyard.v1.ServiceFault
-	18, // 26: switchyard.v1.NodeStatus.report_age:type_name -> google.protobuf.Duration
-	2,  // 27: switchyard.v1.Inspect.GetSnapshot:input_type -> switchyard.v1.GetSnapshotRequest
-	8,  // 28: switchyard.v1.Inspect.ListNodes:input_type -> switchyard.v1.ListNodesRequest
-	23, // 29: switchyard.v1.Inspect.Explain:input_type -> switchyard.v1.ExplainRequest
-	13, // 30: switchyard.v1.Inspect.Wait:input_type -> switchyard.v1.WaitRequest
-	3,  // 31: switchyard.v1.Inspect.GetSnapshot:output_type -> switchyard.v1.GetSnapshotResponse
-	9,  // 32: switchyard.v1.Inspect.ListNodes:output_type -> switchyard.v1.ListNodesResponse
-	24, // 33: switchyard.v1.Inspect.Explain:output_type -> switchyard.v1.ExplainResponse
-	14, // 34: switchyard.v1.Inspect.Wait:output_type -> switchyard.v1.WaitResponse
-	31, // [31:35] is the sub-list for method output_type
-	27, // [27:31] is the sub-list for method input_type
-	27, // [27:27] is the sub-list for extension type_name
-	27, // [27:27] is the sub-list for extension extendee
-	0,  // [0:27] is the sub-list for field type_name
+	12, // 11: switchyard.v1.ListNodesResponse.replicas:type_name -> switchyard.v1.ReplicaStatus
+	19, // 12: switchyard.v1.FleetSummary.max_lag:type_name -> google.protobuf.Duration
+	11, // 13: switchyard.v1.FleetSummary.migration:type_name -> switchyard.v1.Migration
+	0,  // 14: switchyard.v1.ReplicaStatus.state:type_name -> switchyard.v1.ReplicaState
+	19, // 15: switchyard.v1.ReplicaStatus.contact_age:type_name -> google.protobuf.Duration
+	13, // 16: switchyard.v1.ReplicaStatus.propagation:type_name -> switchyard.v1.Propagation
+	22, // 17: switchyard.v1.Propagation.start:type_name -> google.protobuf.Timestamp
+	19, // 18: switchyard.v1.Propagation.p50:type_name -> google.protobuf.Duration
+	19, // 19: switchyard.v1.Propagation.p99:type_name -> google.protobuf.Duration
+	19, // 20: switchyard.v1.WaitRequest.timeout:type_name -> google.protobuf.Duration
+	16, // 21: switchyard.v1.WaitResponse.stragglers:type_name -> switchyard.v1.Straggler
+	1,  // 22: switchyard.v1.NodeStatus.state:type_name -> switchyard.v1.NodeState
+	22, // 23: switchyard.v1.NodeStatus.last_sync:type_name -> google.protobuf.Timestamp
+	19, // 24: switchyard.v1.NodeStatus.last_sync_duration:type_name -> google.protobuf.Duration
+	19, // 25: switchyard.v1.NodeStatus.lag:type_name -> google.protobuf.Duration
+	23, // 26: switchyard.v1.NodeStatus.faults:type_name -> switchyard.v1.ServiceFault
+	19, // 27: switchyard.v1.NodeStatus.report_age:type_name -> google.protobuf.Duration
+	24, // 28: switchyard.v1.NodeStatus.proxy:type_name -> switchyard.v1.Proxy
+	2,  // 29: switchyard.v1.Inspect.GetSnapshot:input_type -> switchyard.v1.GetSnapshotRequest
+	8,  // 30: switchyard.v1.Inspect.ListNodes:input_type -> switchyard.v1.ListNodesRequest
+	25, // 31: switchyard.v1.Inspect.Explain:input_type -> switchyard.v1.ExplainRequest
+	14, // 32: switchyard.v1.Inspect.Wait:input_type -> switchyard.v1.WaitRequest
+	26, // 33: switchyard.v1.Inspect.Check:input_type -> switchyard.v1.CheckRequest
+	27, // 34: switchyard.v1.Inspect.Diff:input_type -> switchyard.v1.DiffRequest
+	3,  // 35: switchyard.v1.Inspect.GetSnapshot:output_type -> switchyard.v1.GetSnapshotResponse
+	9,  // 36: switchyard.v1.Inspect.ListNodes:output_type -> switchyard.v1.ListNodesResponse
+	28, // 37: switchyard.v1.Inspect.Explain:output_type -> switchyard.v1.ExplainResponse
+	15, // 38: switchyard.v1.Inspect.Wait:output_type -> switchyard.v1.WaitResponse
+	29, // 39: switchyard.v1.Inspect.Check:output_type -> switchyard.v1.CheckResponse
+	30, // 40: switchyard.v1.Inspect.Diff:output_type -> switchyard.v1.DiffResponse
+	35, // [35:41] is the sub-list for method output_type
+	29, // [29:35] is the sub-list for method input_type
+	29, // [29:29] is the sub-list for extension type_name
+	29, // [29:29] is the sub-list for extension extendee
+	0,  // [0:29] is the sub-list for field type_name
 }
 
 func init() { file_switchyard_v1_inspect_proto_init() }
@@ -1719,13 +1846,14 @@ func file_switchyard_v1_inspect_proto_init() {
 	file_switchyard_v1_explain_proto_init()
 	file_switchyard_v1_feed_proto_init()
 	file_switchyard_v1_records_proto_init()
+	file_switchyard_v1_survey_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_switchyard_v1_inspect_proto_rawDesc), len(file_switchyard_v1_inspect_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   15,
+			NumMessages:   16,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

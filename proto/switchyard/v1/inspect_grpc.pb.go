@@ -23,6 +23,8 @@ const (
 	Inspect_ListNodes_FullMethodName   = "/switchyard.v1.Inspect/ListNodes"
 	Inspect_Explain_FullMethodName     = "/switchyard.v1.Inspect/Explain"
 	Inspect_Wait_FullMethodName        = "/switchyard.v1.Inspect/Wait"
+	Inspect_Check_FullMethodName       = "/switchyard.v1.Inspect/Check"
+	Inspect_Diff_FullMethodName        = "/switchyard.v1.Inspect/Diff"
 )
 
 // InspectClient is the client API for Inspect service.
@@ -46,6 +48,14 @@ type InspectClient interface {
 	// Wait returns when a Service and its slices, as they stand at the time of the
 	// call, are in the kernel of every node that should have an agent.
 	Wait(ctx context.Context, in *WaitRequest, opts ...grpc.CallOption) (*WaitResponse, error)
+	// Check has agents, shadow or live, say what would go wrong on their hosts
+	// after a switch from kube-proxy.
+	Check(ctx context.Context, in *CheckRequest, opts ...grpc.CallOption) (*CheckResponse, error)
+	// Diff has agents, shadow or live, read kube-proxy's rules back and compare
+	// them with their own views.
+	//
+	//	grpcurl -d '{"nodes": ["node-a"]}' HOST:10280 switchyard.v1.Inspect/Diff
+	Diff(ctx context.Context, in *DiffRequest, opts ...grpc.CallOption) (*DiffResponse, error)
 }
 
 type inspectClient struct {
@@ -105,6 +115,26 @@ func (c *inspectClient) Wait(ctx context.Context, in *WaitRequest, opts ...grpc.
 	return out, nil
 }
 
+func (c *inspectClient) Check(ctx context.Context, in *CheckRequest, opts ...grpc.CallOption) (*CheckResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CheckResponse)
+	err := c.cc.Invoke(ctx, Inspect_Check_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *inspectClient) Diff(ctx context.Context, in *DiffRequest, opts ...grpc.CallOption) (*DiffResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(DiffResponse)
+	err := c.cc.Invoke(ctx, Inspect_Diff_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // InspectServer is the server API for Inspect service.
 // All implementations must embed UnimplementedInspectServer
 // for forward compatibility.
@@ -126,6 +156,14 @@ type InspectServer interface {
 	// Wait returns when a Service and its slices, as they stand at the time of the
 	// call, are in the kernel of every node that should have an agent.
 	Wait(context.Context, *WaitRequest) (*WaitResponse, error)
+	// Check has agents, shadow or live, say what would go wrong on their hosts
+	// after a switch from kube-proxy.
+	Check(context.Context, *CheckRequest) (*CheckResponse, error)
+	// Diff has agents, shadow or live, read kube-proxy's rules back and compare
+	// them with their own views.
+	//
+	//	grpcurl -d '{"nodes": ["node-a"]}' HOST:10280 switchyard.v1.Inspect/Diff
+	Diff(context.Context, *DiffRequest) (*DiffResponse, error)
 	mustEmbedUnimplementedInspectServer()
 }
 
@@ -147,6 +185,12 @@ func (UnimplementedInspectServer) Explain(context.Context, *ExplainRequest) (*Ex
 }
 func (UnimplementedInspectServer) Wait(context.Context, *WaitRequest) (*WaitResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Wait not implemented")
+}
+func (UnimplementedInspectServer) Check(context.Context, *CheckRequest) (*CheckResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Check not implemented")
+}
+func (UnimplementedInspectServer) Diff(context.Context, *DiffRequest) (*DiffResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Diff not implemented")
 }
 func (UnimplementedInspectServer) mustEmbedUnimplementedInspectServer() {}
 func (UnimplementedInspectServer) testEmbeddedByValue()                 {}
@@ -234,6 +278,42 @@ func _Inspect_Wait_Handler(srv interface{}, ctx context.Context, dec func(interf
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Inspect_Check_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CheckRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InspectServer).Check(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Inspect_Check_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InspectServer).Check(ctx, req.(*CheckRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Inspect_Diff_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(DiffRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InspectServer).Diff(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Inspect_Diff_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InspectServer).Diff(ctx, req.(*DiffRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // Inspect_ServiceDesc is the grpc.ServiceDesc for Inspect service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -252,6 +332,14 @@ var Inspect_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Wait",
 			Handler:    _Inspect_Wait_Handler,
+		},
+		{
+			MethodName: "Check",
+			Handler:    _Inspect_Check_Handler,
+		},
+		{
+			MethodName: "Diff",
+			Handler:    _Inspect_Diff_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

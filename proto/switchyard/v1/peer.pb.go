@@ -73,8 +73,11 @@ type ListOwnResponse struct {
 	// Differs for each process. In the first message only.
 	Instance string `protobuf:"bytes,1,opt,name=instance,proto3" json:"instance,omitempty"`
 	// In the first message only.
-	Replica       *ReplicaStatus `protobuf:"bytes,2,opt,name=replica,proto3" json:"replica,omitempty"`
-	Nodes         []*NodeStatus  `protobuf:"bytes,3,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	Replica *ReplicaStatus `protobuf:"bytes,2,opt,name=replica,proto3" json:"replica,omitempty"`
+	Nodes   []*NodeStatus  `protobuf:"bytes,3,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	// Nodes whose agents are shadows. They are apart, because a replica of the first
+	// release would wait for them.
+	Shadows       []*NodeStatus `protobuf:"bytes,4,rep,name=shadows,proto3" json:"shadows,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -126,6 +129,13 @@ func (x *ListOwnResponse) GetReplica() *ReplicaStatus {
 func (x *ListOwnResponse) GetNodes() []*NodeStatus {
 	if x != nil {
 		return x.Nodes
+	}
+	return nil
+}
+
+func (x *ListOwnResponse) GetShadows() []*NodeStatus {
+	if x != nil {
+		return x.Shadows
 	}
 	return nil
 }
@@ -229,6 +239,104 @@ func (x *ReadKernelResponse) GetAnswer() *Answer {
 	return nil
 }
 
+// Names a node, and what to ask it.
+type AskRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Node          string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	Question      *Question              `protobuf:"bytes,2,opt,name=question,proto3" json:"question,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AskRequest) Reset() {
+	*x = AskRequest{}
+	mi := &file_switchyard_v1_peer_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AskRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AskRequest) ProtoMessage() {}
+
+func (x *AskRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_switchyard_v1_peer_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AskRequest.ProtoReflect.Descriptor instead.
+func (*AskRequest) Descriptor() ([]byte, []int) {
+	return file_switchyard_v1_peer_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *AskRequest) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *AskRequest) GetQuestion() *Question {
+	if x != nil {
+		return x.Question
+	}
+	return nil
+}
+
+// The agent's answer.
+type AskResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Answer        *Answer                `protobuf:"bytes,1,opt,name=answer,proto3" json:"answer,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AskResponse) Reset() {
+	*x = AskResponse{}
+	mi := &file_switchyard_v1_peer_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AskResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AskResponse) ProtoMessage() {}
+
+func (x *AskResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_switchyard_v1_peer_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AskResponse.ProtoReflect.Descriptor instead.
+func (*AskResponse) Descriptor() ([]byte, []int) {
+	return file_switchyard_v1_peer_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *AskResponse) GetAnswer() *Answer {
+	if x != nil {
+		return x.Answer
+	}
+	return nil
+}
+
 // A consistent reading of one Service and its slices.
 type ConfirmRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -246,7 +354,7 @@ type ConfirmRequest struct {
 
 func (x *ConfirmRequest) Reset() {
 	*x = ConfirmRequest{}
-	mi := &file_switchyard_v1_peer_proto_msgTypes[4]
+	mi := &file_switchyard_v1_peer_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -258,7 +366,7 @@ func (x *ConfirmRequest) String() string {
 func (*ConfirmRequest) ProtoMessage() {}
 
 func (x *ConfirmRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_peer_proto_msgTypes[4]
+	mi := &file_switchyard_v1_peer_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -271,7 +379,7 @@ func (x *ConfirmRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfirmRequest.ProtoReflect.Descriptor instead.
 func (*ConfirmRequest) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_peer_proto_rawDescGZIP(), []int{4}
+	return file_switchyard_v1_peer_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ConfirmRequest) GetService() string {
@@ -323,7 +431,7 @@ type ConfirmResponse struct {
 
 func (x *ConfirmResponse) Reset() {
 	*x = ConfirmResponse{}
-	mi := &file_switchyard_v1_peer_proto_msgTypes[5]
+	mi := &file_switchyard_v1_peer_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -335,7 +443,7 @@ func (x *ConfirmResponse) String() string {
 func (*ConfirmResponse) ProtoMessage() {}
 
 func (x *ConfirmResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_peer_proto_msgTypes[5]
+	mi := &file_switchyard_v1_peer_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -348,7 +456,7 @@ func (x *ConfirmResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfirmResponse.ProtoReflect.Descriptor instead.
 func (*ConfirmResponse) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_peer_proto_rawDescGZIP(), []int{5}
+	return file_switchyard_v1_peer_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *ConfirmResponse) GetConnected() []string {
@@ -392,15 +500,22 @@ const file_switchyard_v1_peer_proto_rawDesc = "" +
 	"\n" +
 	"\x18switchyard/v1/peer.proto\x12\rswitchyard.v1\x1a\x18switchyard/v1/feed.proto\x1a\x1bswitchyard/v1/inspect.proto\"(\n" +
 	"\x0eListOwnRequest\x12\x16\n" +
-	"\x06caller\x18\x01 \x01(\tR\x06caller\"\x96\x01\n" +
+	"\x06caller\x18\x01 \x01(\tR\x06caller\"\xcb\x01\n" +
 	"\x0fListOwnResponse\x12\x1a\n" +
 	"\binstance\x18\x01 \x01(\tR\binstance\x126\n" +
 	"\areplica\x18\x02 \x01(\v2\x1c.switchyard.v1.ReplicaStatusR\areplica\x12/\n" +
-	"\x05nodes\x18\x03 \x03(\v2\x19.switchyard.v1.NodeStatusR\x05nodes\"A\n" +
+	"\x05nodes\x18\x03 \x03(\v2\x19.switchyard.v1.NodeStatusR\x05nodes\x123\n" +
+	"\ashadows\x18\x04 \x03(\v2\x19.switchyard.v1.NodeStatusR\ashadows\"A\n" +
 	"\x11ReadKernelRequest\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aservice\"C\n" +
 	"\x12ReadKernelResponse\x12-\n" +
+	"\x06answer\x18\x01 \x01(\v2\x15.switchyard.v1.AnswerR\x06answer\"U\n" +
+	"\n" +
+	"AskRequest\x12\x12\n" +
+	"\x04node\x18\x01 \x01(\tR\x04node\x123\n" +
+	"\bquestion\x18\x02 \x01(\v2\x17.switchyard.v1.QuestionR\bquestion\"<\n" +
+	"\vAskResponse\x12-\n" +
 	"\x06answer\x18\x01 \x01(\v2\x15.switchyard.v1.AnswerR\x06answer\"\xa0\x02\n" +
 	"\x0eConfirmRequest\x12\x18\n" +
 	"\aservice\x18\x01 \x01(\tR\aservice\x12'\n" +
@@ -415,12 +530,13 @@ const file_switchyard_v1_peer_proto_rawDesc = "" +
 	"\tcaught_up\x18\x02 \x01(\bR\bcaughtUp\x12\x1c\n" +
 	"\tconfirmed\x18\x03 \x03(\tR\tconfirmed\x122\n" +
 	"\arefused\x18\x04 \x03(\v2\x18.switchyard.v1.StragglerR\arefused\x12\x16\n" +
-	"\x06absent\x18\x05 \x03(\tR\x06absent2\xf1\x01\n" +
+	"\x06absent\x18\x05 \x03(\tR\x06absent2\xaf\x02\n" +
 	"\x04Peer\x12J\n" +
 	"\aListOwn\x12\x1d.switchyard.v1.ListOwnRequest\x1a\x1e.switchyard.v1.ListOwnResponse0\x01\x12Q\n" +
 	"\n" +
 	"ReadKernel\x12 .switchyard.v1.ReadKernelRequest\x1a!.switchyard.v1.ReadKernelResponse\x12J\n" +
-	"\aConfirm\x12\x1d.switchyard.v1.ConfirmRequest\x1a\x1e.switchyard.v1.ConfirmResponse0\x01BIZGgithub.com/switchyard-proxy/switchyard/proto/switchyard/v1;switchyardv1b\x06proto3"
+	"\aConfirm\x12\x1d.switchyard.v1.ConfirmRequest\x1a\x1e.switchyard.v1.ConfirmResponse0\x01\x12<\n" +
+	"\x03Ask\x12\x19.switchyard.v1.AskRequest\x1a\x1a.switchyard.v1.AskResponseBIZGgithub.com/switchyard-proxy/switchyard/proto/switchyard/v1;switchyardv1b\x06proto3"
 
 var (
 	file_switchyard_v1_peer_proto_rawDescOnce sync.Once
@@ -434,39 +550,47 @@ func file_switchyard_v1_peer_proto_rawDescGZIP() []byte {
 	return file_switchyard_v1_peer_proto_rawDescData
 }
 
-var file_switchyard_v1_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
+var file_switchyard_v1_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_switchyard_v1_peer_proto_goTypes = []any{
 	(*ListOwnRequest)(nil),     // 0: switchyard.v1.ListOwnRequest
 	(*ListOwnResponse)(nil),    // 1: switchyard.v1.ListOwnResponse
 	(*ReadKernelRequest)(nil),  // 2: switchyard.v1.ReadKernelRequest
 	(*ReadKernelResponse)(nil), // 3: switchyard.v1.ReadKernelResponse
-	(*ConfirmRequest)(nil),     // 4: switchyard.v1.ConfirmRequest
-	(*ConfirmResponse)(nil),    // 5: switchyard.v1.ConfirmResponse
-	nil,                        // 6: switchyard.v1.ConfirmRequest.SliceVersionsEntry
-	(*ReplicaStatus)(nil),      // 7: switchyard.v1.ReplicaStatus
-	(*NodeStatus)(nil),         // 8: switchyard.v1.NodeStatus
-	(*Answer)(nil),             // 9: switchyard.v1.Answer
-	(*Versions)(nil),           // 10: switchyard.v1.Versions
-	(*Straggler)(nil),          // 11: switchyard.v1.Straggler
+	(*AskRequest)(nil),         // 4: switchyard.v1.AskRequest
+	(*AskResponse)(nil),        // 5: switchyard.v1.AskResponse
+	(*ConfirmRequest)(nil),     // 6: switchyard.v1.ConfirmRequest
+	(*ConfirmResponse)(nil),    // 7: switchyard.v1.ConfirmResponse
+	nil,                        // 8: switchyard.v1.ConfirmRequest.SliceVersionsEntry
+	(*ReplicaStatus)(nil),      // 9: switchyard.v1.ReplicaStatus
+	(*NodeStatus)(nil),         // 10: switchyard.v1.NodeStatus
+	(*Answer)(nil),             // 11: switchyard.v1.Answer
+	(*Question)(nil),           // 12: switchyard.v1.Question
+	(*Versions)(nil),           // 13: switchyard.v1.Versions
+	(*Straggler)(nil),          // 14: switchyard.v1.Straggler
 }
 var file_switchyard_v1_peer_proto_depIdxs = []int32{
-	7,  // 0: switchyard.v1.ListOwnResponse.replica:type_name -> switchyard.v1.ReplicaStatus
-	8,  // 1: switchyard.v1.ListOwnResponse.nodes:type_name -> switchyard.v1.NodeStatus
-	9,  // 2: switchyard.v1.ReadKernelResponse.answer:type_name -> switchyard.v1.Answer
-	6,  // 3: switchyard.v1.ConfirmRequest.slice_versions:type_name -> switchyard.v1.ConfirmRequest.SliceVersionsEntry
-	10, // 4: switchyard.v1.ConfirmRequest.read_at:type_name -> switchyard.v1.Versions
-	11, // 5: switchyard.v1.ConfirmResponse.refused:type_name -> switchyard.v1.Straggler
-	0,  // 6: switchyard.v1.Peer.ListOwn:input_type -> switchyard.v1.ListOwnRequest
-	2,  // 7: switchyard.v1.Peer.ReadKernel:input_type -> switchyard.v1.ReadKernelRequest
-	4,  // 8: switchyard.v1.Peer.Confirm:input_type -> switchyard.v1.ConfirmRequest
-	1,  // 9: switchyard.v1.Peer.ListOwn:output_type -> switchyard.v1.ListOwnResponse
-	3,  // 10: switchyard.v1.Peer.ReadKernel:output_type -> switchyard.v1.ReadKernelResponse
-	5,  // 11: switchyard.v1.Peer.Confirm:output_type -> switchyard.v1.ConfirmResponse
-	9,  // [9:12] is the sub-list for method output_type
-	6,  // [6:9] is the sub-list for method input_type
-	6,  // [6:6] is the sub-list for extension type_name
-	6,  // [6:6] is the sub-list for extension extendee
-	0,  // [0:6] is the sub-list for field type_name
+	9,  // 0: switchyard.v1.ListOwnResponse.replica:type_name -> switchyard.v1.ReplicaStatus
+	10, // 1: switchyard.v1.ListOwnResponse.nodes:type_name -> switchyard.v1.NodeStatus
+	10, // 2: switchyard.v1.ListOwnResponse.shadows:type_name -> switchyard.v1.NodeStatus
+	11, // 3: switchyard.v1.ReadKernelResponse.answer:type_name -> switchyard.v1.Answer
+	12, // 4: switchyard.v1.AskRequest.question:type_name -> switchyard.v1.Question
+	11, // 5: switchyard.v1.AskResponse.answer:type_name -> switchyard.v1.Answer
+	8,  // 6: switchyard.v1.ConfirmRequest.slice_versions:type_name -> switchyard.v1.ConfirmRequest.SliceVersionsEntry
+	13, // 7: switchyard.v1.ConfirmRequest.read_at:type_name -> switchyard.v1.Versions
+	14, // 8: switchyard.v1.ConfirmResponse.refused:type_name -> switchyard.v1.Straggler
+	0,  // 9: switchyard.v1.Peer.ListOwn:input_type -> switchyard.v1.ListOwnRequest
+	2,  // 10: switchyard.v1.Peer.ReadKernel:input_type -> switchyard.v1.ReadKernelRequest
+	6,  // 11: switchyard.v1.Peer.Confirm:input_type -> switchyard.v1.ConfirmRequest
+	4,  // 12: switchyard.v1.Peer.Ask:input_type -> switchyard.v1.AskRequest
+	1,  // 13: switchyard.v1.Peer.ListOwn:output_type -> switchyard.v1.ListOwnResponse
+	3,  // 14: switchyard.v1.Peer.ReadKernel:output_type -> switchyard.v1.ReadKernelResponse
+	7,  // 15: switchyard.v1.Peer.Confirm:output_type -> switchyard.v1.ConfirmResponse
+	5,  // 16: switchyard.v1.Peer.Ask:output_type -> switchyard.v1.AskResponse
+	13, // [13:17] is the sub-list for method output_type
+	9,  // [9:13] is the sub-list for method input_type
+	9,  // [9:9] is the sub-list for extension type_name
+	9,  // [9:9] is the sub-list for extension extendee
+	0,  // [0:9] is the sub-list for field type_name
 }
 
 func init() { file_switchyard_v1_peer_proto_init() }
@@ -482,7 +606,7 @@ func file_switchyard_v1_peer_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_switchyard_v1_peer_proto_rawDesc), len(file_switchyard_v1_peer_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   7,
+			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -22,6 +22,7 @@ const (
 	Peer_ListOwn_FullMethodName    = "/switchyard.v1.Peer/ListOwn"
 	Peer_ReadKernel_FullMethodName = "/switchyard.v1.Peer/ReadKernel"
 	Peer_Confirm_FullMethodName    = "/switchyard.v1.Peer/Confirm"
+	Peer_Ask_FullMethodName        = "/switchyard.v1.Peer/Ask"
 )
 
 // PeerClient is the client API for Peer service.
@@ -39,6 +40,8 @@ type PeerClient interface {
 	// Confirm waits until the replica's records reflect a reading, and then sends
 	// a barrier to each agent that it has or gets, until the caller leaves.
 	Confirm(ctx context.Context, in *ConfirmRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ConfirmResponse], error)
+	// Ask puts any question to a connected agent.
+	Ask(ctx context.Context, in *AskRequest, opts ...grpc.CallOption) (*AskResponse, error)
 }
 
 type peerClient struct {
@@ -97,6 +100,16 @@ func (c *peerClient) Confirm(ctx context.Context, in *ConfirmRequest, opts ...gr
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type Peer_ConfirmClient = grpc.ServerStreamingClient[ConfirmResponse]
 
+func (c *peerClient) Ask(ctx context.Context, in *AskRequest, opts ...grpc.CallOption) (*AskResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(AskResponse)
+	err := c.cc.Invoke(ctx, Peer_Ask_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // PeerServer is the server API for Peer service.
 // All implementations must embed UnimplementedPeerServer
 // for forward compatibility.
@@ -112,6 +125,8 @@ type PeerServer interface {
 	// Confirm waits until the replica's records reflect a reading, and then sends
 	// a barrier to each agent that it has or gets, until the caller leaves.
 	Confirm(*ConfirmRequest, grpc.ServerStreamingServer[ConfirmResponse]) error
+	// Ask puts any question to a connected agent.
+	Ask(context.Context, *AskRequest) (*AskResponse, error)
 	mustEmbedUnimplementedPeerServer()
 }
 
@@ -130,6 +145,9 @@ func (UnimplementedPeerServer) ReadKernel(context.Context, *ReadKernelRequest) (
 }
 func (UnimplementedPeerServer) Confirm(*ConfirmRequest, grpc.ServerStreamingServer[ConfirmResponse]) error {
 	return status.Error(codes.Unimplemented, "method Confirm not implemented")
+}
+func (UnimplementedPeerServer) Ask(context.Context, *AskRequest) (*AskResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Ask not implemented")
 }
 func (UnimplementedPeerServer) mustEmbedUnimplementedPeerServer() {}
 func (UnimplementedPeerServer) testEmbeddedByValue()              {}
@@ -192,6 +210,24 @@ func _Peer_Confirm_Handler(srv interface{}, stream grpc.ServerStream) error {
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type Peer_ConfirmServer = grpc.ServerStreamingServer[ConfirmResponse]
 
+func _Peer_Ask_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(AskRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(PeerServer).Ask(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Peer_Ask_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(PeerServer).Ask(ctx, req.(*AskRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // Peer_ServiceDesc is the grpc.ServiceDesc for Peer service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -202,6 +238,10 @@ var Peer_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ReadKernel",
 			Handler:    _Peer_ReadKernel_Handler,
+		},
+		{
+			MethodName: "Ask",
+			Handler:    _Peer_Ask_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

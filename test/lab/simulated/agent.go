@@ -33,6 +33,8 @@ type Options struct {
 	// Mode and Version are what the agent says of itself; "nftables" and
 	// "simulated" by default.
 	Mode, Version string
+	// Shadow has the agent say that it is one.
+	Shadow bool
 	// Verify keeps the view and checks every digest, as a real agent does.
 	// Otherwise the agent takes the replica's word for its digests, and needs a
 	// whole layer again whenever it has missed a change to it.
@@ -54,6 +56,8 @@ type Condition struct {
 	Unhealthy bool
 	// Silent sends nothing after the hello, so the node turns stale.
 	Silent bool
+	// Proxy is what is said to serve the node.
+	Proxy pb.Proxy
 	// Faults are reported, and an isolated Service is also named in answers.
 	Faults []*pb.ServiceFault
 	// Differences are what a reading of the kernel finds.

@@ -96,7 +96,7 @@ func (s *stream) hello() *pb.Hello {
 	s.next = Update{Node: s.options.Node, Digests: held.Digests, Resumed: true}
 	return &pb.Hello{
 		Node: s.options.Node, Capability: state.Capability, Version: s.options.Version, Mode: s.options.Mode,
-		Digests: held.Digests.Proto(), Versions: held.Versions.Proto(),
+		Digests: held.Digests.Proto(), Versions: held.Versions.Proto(), Shadow: s.options.Shadow,
 	}
 }
 
@@ -216,7 +216,7 @@ func (s *stream) report() *pb.Report {
 	}
 	report := &pb.Report{
 		ReceivedRevision: s.status.Last.Revision, AppliedRevision: s.applied.Revision, AppliedDigests: s.applied.Digests.Proto(),
-		Healthy: !c.Unhealthy, Error: c.Error,
+		Healthy: !c.Unhealthy, Error: c.Error, Proxy: c.Proxy,
 		Faults: slices.Clone(c.Faults[:min(len(c.Faults), state.MaxFaults)]), FaultCount: uint32(len(c.Faults)),
 	}
 	if !s.appliedAt.IsZero() {

@@ -2,7 +2,7 @@
 
 import { byId, html, quiet, show } from "./dom.js";
 import { clock, count, words } from "./format.js";
-import { badge, failing, inSync, unknown } from "./looks.js";
+import { badge, failing, inSync, proxies, unknown } from "./looks.js";
 import { ask } from "./server.js";
 
 // The server gives the node twenty seconds.
@@ -16,7 +16,7 @@ export async function explain(node, service) {
   show(byId("explanation"), html("p", { class: "empty" }, "The node is reading its kernel back…"));
   dialog.showModal();
   const content = await ask(`nodes/${encodeURIComponent(node)}/explain`, { service }, signal, patience).then(
-    ({ data }) => data.services.map(explanation),
+    ({ data }) => data.services.map((service) => explanation(service, data.proxy)),
     ({ message }) => html("p", { class: "empty" }, `There is no explanation: ${message}`));
   if (!signal.aborted) show(byId("explanation"), content);
 }
@@ -29,10 +29,11 @@ function kernelVerdict({ kernel, isolated }) {
   return kernel.differences.length ? badge(failing, "The kernel differs") : badge(inSync, "The kernel agrees");
 }
 
-function explanation(service) {
+function explanation(service, proxy) {
   const findings = [service.kernel?.error, service.isolated, ...(service.kernel?.differences ?? []), ...service.problems].filter(Boolean);
   return html("ul", { class: "rows" },
     html("li", null, html("span", null, kernelVerdict(service)), quiet(`asked at ${clock(Date.now())}`), findings.map((text) => html("pre", null, text))),
+    proxy in proxies && proxy !== "PROXY_SWITCHYARD" && html("li", null, `This node is served by: ${proxies[proxy]}. Below are Switchyard’s rules.`),
     service.sourceRanges.length > 0 && html("li", null, `Its load-balancer IPs admit ${service.sourceRanges.join(", ")}.`),
     service.frontends.map(frontend),
     service.frontendsOmitted > 0 && html("li", null, quiet(`and ${count(service.frontendsOmitted, "more frontend")}`)));

@@ -4,7 +4,7 @@ import { byId, html, onPress, quiet, show } from "./dom.js";
 import { absent, ago, count, duration, millis, number } from "./format.js";
 import { showLatency } from "./latency.js";
 import { linkDown, linkUp } from "./link.js";
-import { badge, behind, disconnected, glyph, inSync, lookOf, lookOfNode, stale, states, unknown, updating } from "./looks.js";
+import { badge, behind, disconnected, glyph, inSync, lookOf, lookOfNode, proxies, shadow, stale, states, unknown, updating } from "./looks.js";
 import { showMap } from "./map.js";
 import { nodeLink } from "./node.js";
 import { isServing, showReplicas } from "./replicas.js";
@@ -66,6 +66,7 @@ function render(live) {
   const now = Date.parse(overview.time);
   byId("fleet").hidden = false;
   showVerdict(nodes, live);
+  showMigration(live && overview.migration);
   showStates(Map.groupBy(nodes, ({ look }) => look), live);
   showMap(zones);
   showLatency(overview.replicas, now, live);
@@ -82,6 +83,7 @@ function judge(nodes, live) {
   if (troubled) return [nodes.reduce((worst, { look }) => (look.gravity > worst.gravity ? look : worst), inSync), need(troubled, nodes.length, "node")];
   if (down) return [stale, need(down, overview.replicas.length, "replica")];
   if (nodes.length === 0) return [unknown, "There are no nodes yet"];
+  if (nodes.some(({ look }) => look === shadow)) return [shadow, "No node needs attention"];
   if (nodes.some(({ look }) => look === updating)) return [inSync, "Every node is keeping up"];
   return [inSync, "Every node is in sync"];
 }
@@ -99,14 +101,24 @@ function showVerdict(nodes, live) {
   show(byId("verdict"), html("h1", null, glyph(look), verdict), live && html("p", { class: "quiet" }, facts.filter(Boolean).join(" · ")));
 }
 
+function showMigration(migration) {
+  byId("migration").hidden = !migration;
+  if (!migration) return;
+  const { waiting, moving, moved } = migration;
+  const all = waiting + moving + moved;
+  show(byId("migration"), html("h2", null, "Migration"), html("progress", { max: all, value: moved, "aria-label": "Nodes moved" }),
+    html("span", null, `${number(moved)} of ${count(all, "node")} moved`), quiet(`${number(moving)} moving, ${number(waiting)} on kube-proxy`));
+}
+
 const hints = {
   in_sync: "current, in the kernel", behind: "a change is overdue", failing: "kernel writes fail",
-  stale: "silent or cut off", disconnected: "stream has ended", no_agent: "never connected",
+  stale: "silent or cut off", disconnected: "stream has ended", no_agent: "never connected", shadow: "writes nothing",
 };
 
 function showStates(groups, live) {
   const size = (look) => groups.get(look)?.length ?? 0;
-  show(byId("states"), states.map((state) => {
+  const shown = states.filter((state) => state !== shadow || size(shadow) > 0 || filters.has("state", shadow.id));
+  show(byId("states"), shown.map((state) => {
     const calm = state === behind ? size(updating) : 0;
     const loud = size(state) > 0;
     return html("button", {
@@ -145,9 +157,9 @@ function showNodes(selected, now, live) {
     html("td", null, badge(live ? lookOfNode(node) : unknown)),
     html("td", { class: "number" }, live ? duration(millis(node.lag)) : absent),
     html("td", { class: "number" }, live ? ago(now - Date.parse(node.lastSync)) : absent),
-    [node.zone, `${node.mode} ${node.version}`.trim(), node.replica].map((text) => html("td", { class: "quiet" }, text || absent)),
+    [proxies[node.proxy], node.zone, `${node.mode} ${node.version}`.trim(), node.replica].map((text) => html("td", { class: "quiet" }, text || absent)),
     html("td", { class: "code clip", title: problem(node) }, problem(node)),
-  )), worst.length === 0 && html("tr", null, html("td", { class: "empty", colspan: 8 }, "No node matches.")));
+  )), worst.length === 0 && html("tr", null, html("td", { class: "empty", colspan: 9 }, "No node matches.")));
 }
 
 onPress(byId("states"), (id) => {

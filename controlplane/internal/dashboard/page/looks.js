@@ -12,6 +12,7 @@ const shapes = {
   diamond: "M5 0l5 5l-5 5l-5-5z",
   ring: "M5 0a5 5 0 1 0 0 10a5 5 0 1 0 0-10zM5 2.5a2.5 2.5 0 1 1 0 5a2.5 2.5 0 1 1 0-5z",
   dash: "M0 3.5h10v3h-10z",
+  half: "M5 1a4 4 0 1 0 0 8a4 4 0 1 0 0-8zM5 2.25a2.75 2.75 0 0 1 0 5.5z",
   frame: "M1.25 1.25h7.5v7.5h-7.5zM2.5 2.5v5h5v-5z",
 };
 
@@ -26,8 +27,15 @@ export const states = [
   look("stale", "Stale", "diamond", 4, "Its agent is silent, or its replica is cut off. Its rules may be old."),
   look("disconnected", "Disconnected", "ring", 3, "Its agent’s stream has ended. Its last rules stay in place."),
   look("no_agent", "No agent", "dash", 2, "No agent has connected for it."),
+  look("shadow", "Shadow", "half", 0, "Its agent follows the view and writes nothing."),
 ];
-export const [inSync, behind, failing, stale, disconnected, noAgent] = states;
+export const [inSync, behind, failing, stale, disconnected, noAgent, shadow] = states;
+
+// Whose rules take a node's new connections.
+export const proxies = {
+  PROXY_KUBE_PROXY: "kube-proxy", PROXY_STANDBY: "kube-proxy, until it stops", PROXY_BOTH: "Switchyard, beside kube-proxy",
+  PROXY_DRAINING: "Switchyard, draining IPVS", PROXY_SWITCHYARD: "Switchyard", PROXY_NONE: "None found",
+};
 
 // Every node is behind for a moment at every change, which is no cause for alarm.
 export const updating = look("updating", "Updating", "dot", 0, "A change is on its way to its kernel.");

@@ -4,7 +4,7 @@ import { byId, html, quiet, show } from "./dom.js";
 import { closeExplanation } from "./explain.js";
 import { absent, ago, bytes, count, duration, millis } from "./format.js";
 import { linkDown, linkUp } from "./link.js";
-import { badge, lookOfNode, unknown } from "./looks.js";
+import { badge, lookOfNode, proxies, unknown } from "./looks.js";
 import { Poll } from "./server.js";
 import { enterView, leaveView } from "./view.js";
 
@@ -60,6 +60,7 @@ function render(look, meaning = look.meaning) {
   const current = (text) => look !== unknown && !!node.mode && text;
   show(byId("facts"), [
     ["Zone", node.zone],
+    ["Served by", current(proxies[node.proxy])],
     ["Mode", node.mode],
     ["Version", node.version],
     ["Replica", node.replica],

@@ -1,0 +1,108 @@
+// Package objects is what the control plane keeps of Services, EndpointSlices,
+// Nodes and ServiceCIDRs: only the fields that decide where packets go. It
+// converts them from the API's types, and never talks to the API server.
+// An object is not changed once it has been built, so it is shared without locks.
+package objects
+
+import (
+	"net/netip"
+	"slices"
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/switchyard-proxy/switchyard/internal/state"
+)
+
+// Service is a Service that Switchyard proxies.
+type Service struct {
+	Name    state.Name
+	UID     types.UID
+	Created int64 // Unix seconds
+	// Spec lacks Conflicts and HostIPs. They depend on other objects, so package view adds them.
+	Spec     state.Spec
+	Problems []Problem
+}
+
+// Problem is something about a Service that its owner should be told.
+type Problem struct {
+	Reason Reason
+	Note   string
+}
+
+// Reason is the reason of the Event that reports a Problem.
+type Reason string
+
+// The reasons.
+const (
+	UnusableField    Reason = "UnusableField"
+	FamilyLeftOpen   Reason = "SourceRangesLeaveFamilyOpen"
+	FrontendConflict Reason = "FrontendConflict"
+	FrontendReserved Reason = "FrontendReserved"
+	LimitExceeded    Reason = "LimitExceeded"
+)
+
+// Reasons lists them all.
+var Reasons = []Reason{UnusableField, FamilyLeftOpen, FrontendConflict, FrontendReserved, LimitExceeded}
+
+// Slice is an EndpointSlice of some Service.
+type Slice struct {
+	Name      state.Name
+	Service   state.Name
+	Family    state.Family
+	Ports     []SlicePort
+	Endpoints []Endpoint
+}
+
+// SlicePort is the port on which a slice's endpoints serve a Service port.
+type SlicePort struct {
+	Name     string
+	Protocol state.Protocol
+	Port     uint16
+}
+
+// Endpoint is one endpoint of a slice.
+type Endpoint struct {
+	Addr                        netip.Addr
+	Node                        string
+	Ready, Serving, Terminating bool
+	ForZones, ForNodes          []string
+}
+
+// Draining reports whether the endpoint is a last resort for new connections.
+func (e *Endpoint) Draining() bool { return e.Serving && e.Terminating }
+
+// Equal reports whether both are the same in every field.
+func (e *Endpoint) Equal(other *Endpoint) bool {
+	return e.Addr == other.Addr && e.Node == other.Node &&
+		e.Ready == other.Ready && e.Serving == other.Serving && e.Terminating == other.Terminating &&
+		slices.Equal(e.ForZones, other.ForZones) && slices.Equal(e.ForNodes, other.ForNodes)
+}
+
+// Node is a Node.
+type Node struct {
+	state.Node
+	// AllAddrs has every address of the machine, not only the first of each family.
+	AllAddrs []netip.Addr
+	// WantsAgent says that it matches the agents' node selector.
+	WantsAgent bool
+	// Taints are the keys of its taints, in their order.
+	Taints []string
+}
+
+// ServiceCIDR is a ServiceCIDR.
+type ServiceCIDR struct {
+	Ranges []netip.Prefix
+}
+
+// Batch is the objects that changed since the batch before. A nil object has been deleted.
+type Batch struct {
+	Services     map[state.Name]*Service
+	Slices       map[state.Name]*Slice
+	Nodes        map[string]*Node
+	ServiceCIDRs map[string]*ServiceCIDR
+	// Triggers has, by Service, the times of the events behind its slices' changes.
+	Triggers map[state.Name][]time.Time
+	// Versions are the lowest resource versions known to give the objects as they now are.
+	Versions state.Versions
+}
