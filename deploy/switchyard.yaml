@@ -242,6 +242,7 @@ spec:
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - {name: SWITCHYARD_HOST_ROOT, value: /host}
           resources:
             requests:
               cpu: 50m
@@ -264,6 +265,7 @@ spec:
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - {name: SWITCHYARD_HOST_ROOT, value: /host}
           resources:
             requests:
               cpu: 50m
@@ -296,6 +298,9 @@ spec:
             seLinuxOptions: {type: spc_t}
           volumeMounts:
             - {name: credentials, mountPath: /var/run/secrets/switchyard, readOnly: true}
+            # `switchyard check` reads these.
+            - {name: modules, mountPath: /lib/modules, readOnly: true}
+            - {name: programs, mountPath: /host/usr, readOnly: true}
             - {name: config, mountPath: /etc/switchyard, readOnly: true}
             - {name: state, mountPath: /var/lib/switchyard}
             - {name: xtables-lock, mountPath: /run/xtables.lock}
@@ -307,6 +312,8 @@ spec:
               - configMap: {name: switchyard-ca, optional: true}
         - name: modules
           hostPath: {path: /lib/modules}
+        - name: programs
+          hostPath: {path: /usr}
         - name: config
           downwardAPI:
             items:

@@ -23,6 +23,9 @@ controlPlane:
   # A Secret with tls.crt, tls.key and ca.crt, for the DNS name
   # switchyard-controlplane. Empty has the replicas keep a CA of their own.
   tlsSecret: ""
+  # The key of a taint that new nodes register with. A replica removes it once the node has
+  # its rules. Setting it gives the replicas the right to patch Nodes.
+  startupTaint: ""
   nodeSelector: {}
   # A new node may not become ready until Services work on it. A replica leaves a node
   # that is not ready or unreachable after 60 s, unless an entry here has that
@@ -38,6 +41,9 @@ controlPlane:
   extraArgs: []
 
 agent:
+  # For a migration from kube-proxy. Agents then run only on the nodes with the label
+  # switchyard/agent=on, and the other nodes get shadows, which change nothing.
+  shadow: false
   # Start from the configuration that kube-proxy uses, if it is installed.
   inheritConfig: true
   # Fields of a KubeProxyConfiguration to lay over that, such as mode or clusterCIDR.

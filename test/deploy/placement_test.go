@@ -4,6 +4,7 @@ package deploy
 
 import (
 	"slices"
+	"strings"
 	"testing"
 
 	appsv1 "k8s.io/api/apps/v1"
@@ -77,6 +78,67 @@ func TestCleanupExcludesTheAgentByItsPort(t *testing.T) {
 	}
 }
 
+func selectorOf(t *testing.T, set *appsv1.DaemonSet) labels.Selector {
+	pod := set.Spec.Template.Spec
+	selector := metav1.LabelSelector{MatchLabels: pod.NodeSelector}
+	for _, e := range pod.Affinity.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution.NodeSelectorTerms[0].MatchExpressions {
+		selector.MatchExpressions = append(selector.MatchExpressions, metav1.LabelSelectorRequirement{Key: e.Key, Operator: metav1.LabelSelectorOperator(e.Operator), Values: e.Values})
+	}
+	parsed, err := metav1.LabelSelectorAsSelector(&selector)
+	harness.Must(t, err)
+	return parsed
+}
+
+func TestShadowsRunOnlyWhereAnAgentCouldAndDoesNot(t *testing.T) {
+	if strings.Contains(mustRender(t, ""), "switchyard-shadow") {
+		t.Error("there are shadows by default")
+	}
+	for _, values := range []string{"", ",agent.nodeSelector.switchyard/agent=on"} {
+		manifest := mustRender(t, "agent.shadow=true,agent.nodeSelector.pool=blue"+values)
+		ofReplicas, err := labels.Parse(flagOf(t, workload(t, manifest, "switchyard-controlplane"), "--agent-node-selector"))
+		harness.Must(t, err)
+		ofAgents, ofShadows := selectorOf(t, workload(t, manifest, "switchyard-agent")), selectorOf(t, workload(t, manifest, "switchyard-shadow"))
+		for text, want := range map[string]struct{ agent, shadow bool }{
+			"pool=blue": {shadow: true}, "pool=blue,switchyard/agent=off": {shadow: true}, "pool=blue,switchyard/agent=on": {agent: true},
+			"pool=red": {}, "pool=blue,switchyard/cleanup=true": {}, "pool=blue,type=virtual-kubelet": {},
+		} {
+			node, err := labels.ConvertSelectorToLabelsMap(text + ",kubernetes.io/os=linux")
+			harness.Must(t, err)
+			if ofAgents.Matches(node) != want.agent || ofReplicas.Matches(node) != want.agent || ofShadows.Matches(node) != want.shadow {
+				t.Errorf("a node with %s should have %+v, by %q, %q and %q", text, want, ofAgents, ofReplicas, ofShadows)
+			}
+		}
+	}
+}
+
+func TestAShadowsPodCanWriteNoFileOfTheHost(t *testing.T) {
+	pod := workload(t, mustRender(t, "agent.shadow=true"), "switchyard-shadow").Spec.Template.Spec
+	container := pod.Containers[0]
+	if len(pod.InitContainers) > 0 || pod.HostPID || container.SecurityContext.Privileged != nil || !slices.Contains(container.Args, "--shadow") ||
+		slices.ContainsFunc(container.VolumeMounts, func(mount corev1.VolumeMount) bool { return !mount.ReadOnly }) {
+		t.Errorf("the pod is %v", &pod)
+	}
+}
+
+func TestTheStartupTaintBringsItsRightAndTolerations(t *testing.T) {
+	const key, right = "example.com/new", "verbs: [patch]"
+	manifest := mustRender(t, "controlPlane.startupTaint="+key+",agent.shadow=true,agent.tolerations=null,controlPlane.tolerations=null")
+	if strings.Contains(mustRender(t, ""), right) || !strings.Contains(manifest, right) {
+		t.Error("the replicas should have the right to patch Nodes with a startup taint, and only then")
+	}
+	if got := flagOf(t, workload(t, manifest, "switchyard-controlplane"), "--startup-taint"); got != key {
+		t.Errorf("the replicas remove the taint %q", got)
+	}
+	for _, name := range []string{"switchyard-controlplane", "switchyard-agent", "switchyard-shadow"} {
+		if toleration(workload(t, manifest, name).Spec.Template.Spec, key, corev1.TaintEffectNoSchedule) == nil {
+			t.Errorf("%s does not tolerate the taint", name)
+		}
+	}
+	if _, err := render(t, "controlPlane.startupTaint="+key+":NoSchedule"); err == nil {
+		t.Error("a taint with an effect passes for a key")
+	}
+}
+
 func TestAgentsAndReplicasSelectTheSameNodes(t *testing.T) {
 	const expressions = `[{"key": "pool", "operator": "In", "values": ["", "in", "notin"]}, {"key": "a.test/b", "operator": "NotIn", "values": ["x", ""]},
 		{"key": "in", "operator": "Exists"}, {"key": "spot", "operator": "DoesNotExist", "values": []}]`
@@ -94,13 +156,7 @@ func TestAgentsAndReplicasSelectTheSameNodes(t *testing.T) {
 		}
 		ofReplicas, err := labels.Parse(flagOf(t, workload(t, manifest, "switchyard-controlplane"), "--agent-node-selector"))
 		harness.Must(t, err)
-		pod := workload(t, manifest, "switchyard-agent").Spec.Template.Spec
-		selector := metav1.LabelSelector{MatchLabels: pod.NodeSelector}
-		for _, e := range pod.Affinity.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution.NodeSelectorTerms[0].MatchExpressions {
-			selector.MatchExpressions = append(selector.MatchExpressions, metav1.LabelSelectorRequirement{Key: e.Key, Operator: metav1.LabelSelectorOperator(e.Operator), Values: e.Values})
-		}
-		ofAgents, err := metav1.LabelSelectorAsSelector(&selector)
-		harness.Must(t, err)
+		ofAgents := selectorOf(t, workload(t, manifest, "switchyard-agent"))
 		for text, want := range nodes {
 			node, err := labels.ConvertSelectorToLabelsMap(text + ",kubernetes.io/os=linux")
 			harness.Must(t, err)

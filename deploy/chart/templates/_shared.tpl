@@ -34,9 +34,18 @@ imagePullSecrets:
 {{/* The label that stops a node's agent and removes its rules. */}}
 {{- define "switchyard.cleanupLabel" }}switchyard/cleanup{{ end }}
 
+{{/* The label that starts a node's agent during a migration. */}}
+{{- define "switchyard.agentLabel" }}switchyard/agent{{ end }}
+
+{{/* The node selector of the live agents. */}}
+{{- define "switchyard.agentNodeSelector" -}}
+{{- $moved := .Values.agent.shadow | empty | ternary dict (dict (include "switchyard.agentLabel" .) "on") -}}
+{{ include "switchyard.linux" (merge $moved (.Values.agent.nodeSelector | default dict)) }}
+{{- end }}
+
 {{/* The agents' nodes, as a label selector. The schema keeps its syntax out of keys and values. */}}
 {{- define "switchyard.agentNodes" -}}
-{{- range $key, $value := include "switchyard.linux" .Values.agent.nodeSelector | fromYaml }}{{ $key }}={{ $value }},{{ end -}}
+{{- range $key, $value := include "switchyard.agentNodeSelector" . | fromYaml }}{{ $key }}={{ $value }},{{ end -}}
 {{ include "switchyard.cleanupLabel" . }}!=true
 {{- range .Values.agent.nodeSelectorExpressions -}}
   ,{{ if eq .operator "DoesNotExist" }}!{{ end }}{{ .key }}{{ if .values }} {{ lower .operator }} ({{ join "," .values }}){{ end }}
@@ -47,13 +56,17 @@ imagePullSecrets:
 serviceAccountToken: {path: token, audience: switchyard, expirationSeconds: 3600}
 {{- end }}
 
-{{/* The volumes that the agent and the clean-up share. */}}
-{{- define "switchyard.nodeVolumes" -}}
+{{- define "switchyard.configVolume" -}}
 - name: config
   downwardAPI:
     items:
       - path: config.conf
         fieldRef: {fieldPath: "metadata.annotations['switchyard/config']"}
+{{- end }}
+
+{{/* The volumes that the agent and the clean-up share. */}}
+{{- define "switchyard.nodeVolumes" -}}
+{{ include "switchyard.configVolume" . }}
 - name: state
   hostPath: {path: {{ quote .Values.agent.stateDir }}, type: DirectoryOrCreate}
 - name: xtables-lock

@@ -38,6 +38,9 @@ spec:
         - {key: {{ $key }}, operator: Exists, effect: NoExecute, tolerationSeconds: 60}
           {{- end }}
         {{- end }}
+        {{- with $values.startupTaint }}
+        - {key: {{ quote . }}, operator: Exists}
+        {{- end }}
         {{- with $values.tolerations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
@@ -61,6 +64,9 @@ spec:
             - --service={{ .Release.Namespace }}/switchyard
             - --agent-service-account={{ .Release.Namespace }}/switchyard-agent
             - {{ print "--agent-node-selector=" (include "switchyard.agentNodes" .) | quote }}
+            {{- with $values.startupTaint }}
+            - --startup-taint={{ . }}
+            {{- end }}
             {{- if $values.tlsSecret }}
             - --tls-cert-file=/etc/switchyard/tls/tls.crt
             - --tls-key-file=/etc/switchyard/tls/tls.key

@@ -43,6 +43,9 @@ rules:
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+  {{- if .Values.controlPlane.startupTaint }}
+  - {apiGroups: [""], resources: [nodes], verbs: [patch]}
+  {{- end }}
   # Calls to the other replicas.
   - {apiGroups: [switchyard-proxy.github.io], resources: [replicas], verbs: [get]}
 ---
