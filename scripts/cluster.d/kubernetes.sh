@@ -26,10 +26,10 @@ start_cluster() { # NODES
 	say "Kubernetes $(kubeadm version --output=short) runs, with no kube-proxy"
 }
 
-add() {
+add() { # NODE [TAINT]
 	[[ ! -d $state/$1 ]] || die "there is a $1 already"
 	provision "$1"
-	join "$1"
+	taints=${2:+"{key: $2, effect: NoSchedule}"} join "$1"
 }
 
 remove() {
@@ -61,7 +61,7 @@ cni() {
 kubeadm_on() {
 	local node=$1 provider=''
 	[[ ! -f $state/external-cloud ]] || provider=external
-	cat - <(echo "nodeRegistration: {imagePullPolicy: Never, taints: [], kubeletExtraArgs: [{name: cloud-provider, value: '$provider'}]}") >"$state/$node/var/kubeadm.yaml"
+	cat - <(echo "nodeRegistration: {imagePullPolicy: Never, taints: [${taints:-}], kubeletExtraArgs: [{name: cloud-provider, value: '$provider'}]}") >"$state/$node/var/kubeadm.yaml"
 	# The checks are for a whole machine with systemd.
 	on "$node" kubeadm "${@:2}" --config=/var/kubeadm.yaml --ignore-preflight-errors=all &>"$state/$node/kubeadm.log" ||
 		die "kubeadm failed on $node; its logs are in $state/$node/var/log"$'\n'"$(tail -n 15 "$state/$node/kubeadm.log")"

@@ -43,7 +43,8 @@ func TestInstallByManifest(t *testing.T) {
 func TestUpgradeFromTheRelease(t *testing.T) {
 	c := withoutProxy(t)
 	old := newShell(t, *released).with(c.variables...).with("TAG=" + *releasedTag)
-	old.follow("install.md", "With Helm")
+	// The release has no auto mode.
+	old.run(strings.Replace(old.commands("install.md", "With Helm"), "mode=auto", "mode=nftables", 1))
 	c.expectRules(c.nodes, nftablesRules)
 	c.startTraffic(c.nodes...)
 

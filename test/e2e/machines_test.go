@@ -4,25 +4,37 @@ package e2e
 
 import (
 	_ "embed"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"os/exec"
 	"slices"
+	"strings"
 	"testing"
+	"time"
+
+	"github.com/switchyard-proxy/switchyard/test/e2e/load"
 )
 
 // The drills in this file need -machines, and are named for that.
 
-// addNode returns a node that is removed again at the end of the drill.
-func (c *cluster) addNode() string {
+// joinNode returns a node that is removed again at the end of the drill. It registers with a taint, unless that is empty.
+func (c *cluster) joinNode(taint string) string {
 	c.t.Helper()
 	node := fmt.Sprint("node", len(c.nodes)+1)
-	s := c.with("NODE=" + node)
+	s := c.with("NODE="+node, "TAINT="+taint)
 	c.t.Cleanup(func() {
 		c.stopTraffic(node)
 		s.run("$MACHINES remove $NODE; kubectl delete pods -A --field-selector spec.nodeName=$NODE --force")
 	})
-	s.run("$MACHINES add $NODE; switchyard status $NODE --wait")
+	s.run("$MACHINES add $NODE $TAINT")
+	return node
+}
+
+func (c *cluster) addNode() string {
+	c.t.Helper()
+	node := c.joinNode("")
+	c.with("NODE=" + node).run("switchyard status $NODE --wait")
 	return node
 }
 
@@ -44,6 +56,47 @@ func TestMachineIsAdded(t *testing.T) {
 	c.awaitClient(node)
 	c.startTraffic(node)
 	c.replaceServers()
+}
+
+//go:embed testdata/eager.yaml
+var eagerClient string
+
+func TestMachineGetsNoPodBeforeItsRules(t *testing.T) {
+	const taint = "switchyard/not-ready"
+	c := installed(t)
+	c.with("TAINT="+taint).follow("install.md", "No pod before its rules")
+	target := c.clusterTarget()
+	s := c.with("OBJECTS=" + strings.NewReplacer(
+		"REGISTRY", *registry, "OLD-NODES", strings.Join(c.nodes, ", "), "ADDRESSES", fmt.Sprint(target.HTTP, " ", target.DNS)).Replace(eagerClient))
+	t.Cleanup(func() { s.run(`kubectl delete -f - <<<"$OBJECTS"`) })
+
+	// With no replica the new agent gets no view, so an eager pod would be sure to come first.
+	s.run(`
+		kubectl apply -f - <<<"$OBJECTS"
+		kubectl -n kube-system scale deployment switchyard-controlplane --replicas=0
+		kubectl -n kube-system wait pods --for=delete --timeout=3m -l app.kubernetes.io/component=controlplane`)
+	node := c.joinNode(taint)
+	s = s.with("NODE=" + node)
+	s.run("kubectl wait node $NODE --for=condition=Ready --timeout=3m; kubectl taint node $NODE other=kept:PreferNoSchedule")
+	throughout(t, 10*time.Second, func() error {
+		if pod, err := c.podOn(node, "eager"); err == nil {
+			return fmt.Errorf("%s is on the node, which has no rules", pod)
+		}
+		return nil
+	})
+
+	s.run("kubectl -n kube-system scale deployment switchyard-controlplane --replicas=2")
+	var result load.Result
+	eventually(t, func() error {
+		log, err := s.try("kubectl -n drill logs daemonset/eager")
+		return errors.Join(err, json.Unmarshal([]byte(log), &result))
+	})
+	if c.requests += result.Sent; result.Lost > 0 || result.Sent == 0 {
+		t.Errorf("the node's first pod lost %d of its first %d requests: %q", result.Lost, result.Sent, result.Examples)
+	}
+	if taints := s.run("kubectl get node $NODE -o 'jsonpath={.spec.taints[*].key}'"); taints != "other" {
+		t.Errorf("the node has the taints %q", taints)
+	}
 }
 
 func TestMachineRebootsWithNoReplicaUp(t *testing.T) {

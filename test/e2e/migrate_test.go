@@ -3,15 +3,19 @@
 package e2e
 
 import (
+	"errors"
+	"fmt"
 	"regexp"
 	"testing"
 	"time"
+
+	"github.com/google/go-cmp/cmp"
 )
 
 // longerThanATakeover is enough for an agent that starts to remove rules that it takes for abandoned.
 const longerThanATakeover = 25 * time.Second
 
-// prepared returns a cluster that runs kubeadm's kube-proxy, and is ready to migrate, with traffic under way.
+// prepared returns a cluster that runs kubeadm's kube-proxy and the shadows, with traffic under way.
 func prepared(t *testing.T) *cluster {
 	c := withoutProxy(t)
 	c.run(`
@@ -19,31 +23,61 @@ func prepared(t *testing.T) *cluster {
 		kubectl -n kube-system rollout status daemonset kube-proxy`)
 	c.expectRules(c.nodes, kubeProxyRules)
 	c.startTraffic(c.nodes...)
-	c.follow("migrate.md", "Prepare")
+	before := c.readHosts()
+	c.prove()
+	if changes := cmp.Diff(before, c.readHosts()); changes != "" {
+		t.Errorf("the shadows have changed their nodes:\n%s", changes)
+	}
 	return c
 }
 
-func (c *cluster) move(nodes ...string) {
+func (c *cluster) prove() {
 	c.t.Helper()
-	for _, node := range nodes {
-		c.with("NODE="+node).follow("migrate.md", "Move a node")
-	}
-	c.expectRules(nodes, iptablesRules)
+	report := c.follow("migrate.md", "Prove it")
+	must(c.t, contains(report, fmt.Sprintf("No problem found: %d hosts checked", len(c.nodes))))
+	must(c.t, contains(report, fmt.Sprintf("No real difference: %d nodes asked", len(c.nodes))))
 }
 
-func TestMigrateAndRollBackOneNode(t *testing.T) {
+// readHosts returns every node's rules and sysctls, less the counters.
+func (c *cluster) readHosts() (all []string) {
+	c.t.Helper()
+	for _, node := range c.nodes {
+		state, err := c.onHost(node, `nft --stateless list ruleset; iptables-save | sed -e '/^#/d' -e 's/ \[[0-9:]*\]$//'
+			cat /proc/net/ip_tables_names; grep -rs . /proc/sys/net | grep -v nf_conntrack_count`)
+		must(c.t, err)
+		all = append(all, state)
+	}
+	return all
+}
+
+func TestMigrateInterruptAndRollBack(t *testing.T) {
 	c := prepared(t)
-	node := c.nodes[1]
-	c.move(node)
+	// The first interruption leaves a node between the two proxies.
+	for _, label := range []string{"switchyard/agent=on", "switchyard/kube-proxy=off"} {
+		must(t, contains(c.with("LABEL="+label).run(`
+			$(type -P switchyard) migrate --yes >log 2>&1 &
+			until [[ $(kubectl get nodes -l $LABEL -o name) ]]; do kill -0 $! || { cat log; exit 1; }; sleep 0.2; done
+			kill -INT $!
+			! wait $!
+			cat log`), "the same command goes on from here"))
+	}
+	must(t, contains(c.run("switchyard status --wait"), "Migration: "))
+	c.replaceServers()
+
+	t.Log(c.follow("migrate.md", "Move"))
+	c.expectRules(c.nodes, iptablesRules)
 	c.replaceServers()
 	c.expectNoComplaints()
 
-	c.with("NODE="+node).follow("migrate.md", "Roll back a node")
+	c.run("kubectl -n kube-system scale deployment switchyard-controlplane --replicas=0")
+	t.Log(c.follow("migrate.md", "Roll back"))
 	c.expectRules(c.nodes, kubeProxyRules)
 	c.replaceServers()
-
-	c.move(node)
-	c.replaceServers()
+	c.run("kubectl -n kube-system scale deployment switchyard-controlplane --replicas=2; switchyard status --wait")
+	eventually(t, func() error {
+		report, err := c.try("switchyard diff")
+		return errors.Join(err, contains(report, fmt.Sprintf("%d nodes asked", len(c.nodes))))
+	})
 }
 
 // expectNoComplaints fails if an agent has logged an error, or has caused a Warning Event.
@@ -60,10 +94,11 @@ func (c *cluster) expectNoComplaints() {
 	}
 }
 
-func TestFinishRollBackAndMigrateAgain(t *testing.T) {
+func TestFinishAndRollBack(t *testing.T) {
 	c := prepared(t)
-	c.move(c.nodes...)
+	c.follow("migrate.md", "Move")
 	c.follow("migrate.md", "Finish")
+	c.expectRules(c.nodes, iptablesRules)
 	c.replaceServers()
 
 	// The agents now have no hostPID, and hold the ports that kube-proxy would show itself on.
@@ -77,9 +112,7 @@ func TestFinishRollBackAndMigrateAgain(t *testing.T) {
 	c.expectRules(c.nodes, kubeProxyRules)
 	c.replaceServers()
 
-	c.follow("migrate.md", "Prepare")
-	c.move(c.nodes...)
-	c.replaceServers()
+	c.prove()
 }
 
 func TestCleanupWaitsForKubeProxyAndThenLetsTheAgentBack(t *testing.T) {

@@ -24,11 +24,12 @@ type shell struct {
 }
 
 // A node that is a namespace may not size the conntrack table, which belongs to the whole machine.
-// This setting is all that the drills add to the commands in the docs.
+// That setting, and the answer to migrate's question, are all that the drills add to the commands in the docs.
 const preamble = `helm() {
 	if [[ $1 == install ]]; then set -- "$@" --set agent.config.conntrack.maxPerCore=0; fi
 	command helm "$@"
 }
+switchyard() { command switchyard "$@" <<<y; }
 `
 
 func newShell(t *testing.T, checkout string) shell {
@@ -70,9 +71,16 @@ func (s shell) run(script string) string {
 // follow runs the commands under one heading of a page in docs/, and returns what they print.
 func (s shell) follow(page, heading string) string {
 	s.t.Helper()
+	began := time.Now()
+	output := s.run(s.commands(page, heading))
+	s.t.Logf("%s, %q: done at %s, in %.0f s", page, heading, time.Now().UTC().Format(time.TimeOnly), time.Since(began).Seconds())
+	return output
+}
+
+func (s shell) commands(page, heading string) (script string) {
+	s.t.Helper()
 	text, err := os.ReadFile(filepath.Join("../../docs", page))
 	must(s.t, err)
-	var script string
 	for _, section := range regexp.MustCompile(`(?m)^##+ `).Split(string(text), -1) {
 		if strings.HasPrefix(section, heading+"\n") {
 			for _, block := range regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllStringSubmatch(section, -1) {
@@ -83,8 +91,5 @@ func (s shell) follow(page, heading string) string {
 	if script == "" {
 		s.t.Fatalf("docs/%s has no commands under %q", page, heading)
 	}
-	began := time.Now()
-	output := s.run(script)
-	s.t.Logf("%s, %q: done at %s, in %.0f s", page, heading, time.Now().UTC().Format(time.TimeOnly), time.Since(began).Seconds())
-	return output
+	return script
 }
