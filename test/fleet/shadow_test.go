@@ -19,9 +19,9 @@ import (
 )
 
 // shadow starts a node's shadow agent on one replica, and returns once it has a view.
-func (s stage) shadow(node *lab.Node, replica int, flags ...string) *lab.Process {
+func (s stage) shadow(node *lab.Node, replica int) *lab.Process {
 	s.t.Helper()
-	agent, err := proxy.StartAgent(node, proxy.NFTables, s.ControlPlanes[replica:replica+1], append(flags, "--shadow")...)
+	agent, err := proxy.StartAgent(node, proxy.NFTables, s.ControlPlanes[replica:replica+1], "--shadow")
 	harness.Must(s.t, err)
 	harness.Inspect(s.t, s.ControlPlanes[replica].Address).AwaitState(node.Name, pb.NodeState_NODE_STATE_SHADOW)
 	return agent

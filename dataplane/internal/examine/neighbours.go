@@ -29,7 +29,7 @@ func (e *Examiner) checkNeighbours(ctx context.Context) (findings []*pb.Finding)
 	if slices.Contains(variants, xtables.NFT) && takeover.CalicoMayFollowKubeProxy(modes.HostFamilies()) {
 		findings = append(findings, survey.Calico.Problem(survey.Text{
 			Cause:  "with nftablesMode: Auto, Calico would change to iptables when kube-proxy's table goes",
-			Advice: "Set nftablesMode: Enabled, as docs/migrate.md says. The node does not show that setting, so then pass --ignore=" + string(survey.Calico) + ".",
+			Advice: "Set nftablesMode: Enabled, as docs/check.md says. The node does not show that setting, so then pass --ignore=" + string(survey.Calico) + ".",
 		}))
 	}
 	return findings

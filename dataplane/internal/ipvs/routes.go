@@ -71,6 +71,8 @@ func RemoveRoutes(family state.Family) error {
 }
 
 // connectionSources counts this node's own open TCP connections by their source address.
+//
+//nolint:staticcheck // The netlink call that replaces /proc needs a module that not every kernel has.
 func connectionSources(family state.Family) (map[netip.Addr]int, error) {
 	proc, err := procfs.NewDefaultFS()
 	if err != nil {

@@ -58,11 +58,11 @@ func (ds Differences) Compare(theirs *Rules, a Agent) error {
 			found.compareRoutes(their, theirs.Mode, c, a)
 			nodePortsServe = nodePortsServe || (c.Kind == state.NodePort && !their.FromNode.Empty())
 		} else {
-			found.add(Difference{Service: their.Service, Cause: "only kube-proxy has the frontend " + their.Socket.String()}, "")
+			found.add(Difference{Service: their.Service, Cause: fmt.Sprint("only kube-proxy has the frontend ", their.Socket)}, "")
 		}
 		for d, detail := range found {
 			if loser := contested[their.Socket]; loser != "" {
-				d, detail = Difference{loser, contestedFrontend, true}, "at "+their.Socket.String()
+				d, detail = Difference{loser, contestedFrontend, true}, fmt.Sprint("at ", their.Socket)
 			}
 			ds.add(d, detail)
 		}
@@ -80,7 +80,7 @@ func (ds Differences) Compare(theirs *Rules, a Agent) error {
 }
 
 func (ds Differences) compareRoutes(their Route, mode Mode, c claim, a Agent) {
-	our, at := a.route(c, mode), "at "+c.Socket.String()
+	our, at := a.route(c, mode), fmt.Sprint("at ", c.Socket)
 	differs := func(format string, args ...any) {
 		ds.add(Difference{Service: our.Service, Cause: fmt.Sprintf(format, args...)}, at)
 	}

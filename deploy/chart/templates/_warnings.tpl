@@ -23,6 +23,6 @@ To keep it, add --set agent.config.{{ $used }}.{{ $field }}={{ get $values $unus
 
 WARNING: this cluster has Calico, and kube-proxy's mode is nftables. With NFTablesMode=Auto,
 Calico changes to iptables on each node where the agent removes kube-proxy's table. Before
-you stop kube-proxy, set nftablesMode: Enabled, as docs/migrate.md says under "Calico".
+you stop kube-proxy, set nftablesMode: Enabled, as docs/check.md says under "Calico".
 {{- end }}
 {{- end }}
