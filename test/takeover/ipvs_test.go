@@ -31,13 +31,17 @@ func TestTakeoverAndRollbackWithIPVS(t *testing.T) {
 func TestConnectionsOutlastAMoveFromKubeProxysIPVS(t *testing.T) {
 	m := newMigration(t, route{proxy.IPVS, proxy.NFTables})
 	fleet, traffic := harness.Inspect(t, m.ControlPlanes[0].Address), m.startLoad()
-	flows := load{t, map[string]*lab.Traffic{}}
+	flows, datagrams := load{t, map[string]*lab.Traffic{}}, map[string]*lab.Traffic{}
 	for _, ip := range m.node.IP {
 		for from, frontend := range map[*lab.Host]objects.Frontend{m.client.Host: objects.ClusterIP, m.node.Host: objects.ClusterIP, m.outsider: objects.NodePort} {
 			for _, target := range m.busy.Targets(frontend, ip) {
 				flow, err := from.StartFlow(target, time.Second)
 				m.must(err)
-				flows.traffic[fmt.Sprint("one connection from ", from, " to ", target)] = flow
+				if name := fmt.Sprint("the flow from ", from, " to ", target); target.Protocol == lab.TCP {
+					flows.traffic[name] = flow
+				} else {
+					datagrams[name] = flow
+				}
 			}
 		}
 	}
@@ -60,4 +64,16 @@ func TestConnectionsOutlastAMoveFromKubeProxysIPVS(t *testing.T) {
 	}
 	fleet.AwaitNode(m.node.Name, func(n *pb.NodeStatus) bool { return n.GetProxy() == pb.Proxy_PROXY_SWITCHYARD })
 	traffic.expectNoFailure("the drain")
+
+	// A UDP flow moves to the new rules, and may lose a datagram as it does.
+	for name, flow := range datagrams {
+		sent := flow.Tally().Sent
+		harness.Eventually(t, func() error {
+			if tally := flow.Tally(); tally.Sent <= sent+1 || tally.Last.Server != m.server.Name {
+				return fmt.Errorf("%s gets no answer: %s", name, tally)
+			}
+			return nil
+		})
+		t.Logf("%s: %s", name, flow.Stop())
+	}
 }
