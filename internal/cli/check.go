@@ -119,10 +119,11 @@ func (c call) checkAll(ctx context.Context, mode kubeproxy.ProxyMode) (*pb.Surve
 	if err == nil {
 		hosts, err = c.checkHosts(ctx, nil)
 	}
+	installed, _ := cluster.OwnSet(ctx, kube.AgentSet) // the check of the settings has met any error
 	switch {
 	case ctx.Err() != nil:
 		return nil, ctx.Err()
-	case errors.Is(err, reach.ErrNoPods) || (err == nil && hosts.GetNodes() == 0):
+	case (errors.Is(err, reach.ErrNoPods) && installed == nil) || (err == nil && hosts.GetNodes() == 0):
 		tally.Add("", survey.Agents.Note(survey.Text{
 			Cause: "there are no agents to check the hosts", Advice: "Install the chart with agent.shadow=true, which changes nothing on the nodes, and check again.",
 		}))

@@ -166,3 +166,16 @@ func TestAgentsAndReplicasSelectTheSameNodes(t *testing.T) {
 		}
 	}
 }
+
+func TestShadowsDoNotReplaceAgentsThatServe(t *testing.T) {
+	api, node := startAPIServer(t), &corev1.Node{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "Node"}, ObjectMeta: metav1.ObjectMeta{Name: "node-a"}}
+	harness.Must(t, api.Apply(t.Context(), node))
+	values := []string{chart, "--set=apiServer=" + api.URL}
+	mustHelm(t, api, "install", values...)
+	if output, err := helm(t, api, "upgrade", append(values, "--set=agent.shadow=true")...); err == nil || !strings.Contains(output, "would stop the agents on nodes such as node-a") {
+		t.Fatalf("the upgrade gave %v: %s", err, output)
+	}
+	node.Labels = map[string]string{"switchyard/agent": "on"}
+	harness.Must(t, api.Apply(t.Context(), node))
+	mustHelm(t, api, "upgrade", append(values, "--set=agent.shadow=true")...)
+}

@@ -38,11 +38,12 @@ func (c *cluster) prove() {
 	must(c.t, contains(report, fmt.Sprintf("No real difference: %d nodes asked", len(c.nodes))))
 }
 
-// readHosts returns every node's rules and sysctls, less the counters.
+// readHosts returns every node's tables, rules and sysctls. It leaves out counters, and kube-proxy's
+// rules for Services, because the chart brings a Service.
 func (c *cluster) readHosts() (all []string) {
 	c.t.Helper()
 	for _, node := range c.nodes {
-		state, err := c.onHost(node, `nft --stateless list ruleset; iptables-save | sed -e '/^#/d' -e 's/ \[[0-9:]*\]$//'
+		state, err := c.onHost(node, `nft list tables; iptables-save | sed -e '/^#/d' -e '/KUBE-S[EV]/d' -e 's/ \[[0-9:]*\]$//' | sort
 			cat /proc/net/ip_tables_names; grep -rs . /proc/sys/net | grep -v nf_conntrack_count`)
 		must(c.t, err)
 		all = append(all, state)

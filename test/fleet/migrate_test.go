@@ -3,11 +3,13 @@
 package fleet
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
@@ -82,6 +84,13 @@ func TestCheckNeedsOnlyAKubeconfig(t *testing.T) {
 		"an agent cannot run on windows [windows-1, windows-2]", "kube-proxy may choose the other Service").without("scheduler")
 	t.Log(i.switchyard("check", "--mode=nftables").want(badNews, "problem nodes nftables mode needs Linux", "5.4.0-200-generic", "ipvs.scheduler"))
 
+	_, err = i.API.Client.CoreV1().ConfigMaps(systemNamespace).Update(t.Context(), &corev1.ConfigMap{
+		ObjectMeta: metav1.ObjectMeta{Name: "kube-proxy"},
+		Data:       map[string]string{"config.conf": "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n"},
+	}, metav1.UpdateOptions{})
+	harness.Must(t, err)
+	i.switchyard("check", "--mode=ipvs").want(badNews, "kube-proxy's mode is iptables", "can break open connections")
+
 	var ports []corev1.ServicePort
 	for port := range uint16(1100) {
 		ports = append(ports, objects.Port(lab.TCP, port+1, objects.PodPort))
@@ -145,17 +154,15 @@ func TestMigratePlansGrowingBatchesAndAsksFirst(t *testing.T) {
 	for n := range 8 {
 		s.Apply(paperNode(fmt.Sprint("n", n), "pool", fmt.Sprint(n%2)))
 	}
-	t.Log(s.migrate("", "--dry-run").want(well, "batch 1: n0 batch 2: n1, n2 batch 3: n3, n4, n5 and 1 more batch 4: n7, a-control First the DaemonSet"))
-	s.migrate("", "--dry-run", "-l", "pool=1", "--max-batch=2").want(well, "batch 1: n1 batch 2: n3, n5 batch 3: n7 First")
+	t.Log(s.migrate("", "--dry-run").want(well, "batch 1: n0 batch 2: n1, n2 batch 3: n3, n4, n5 and 1 more batch 4: n7, a-control Before the first node moves"))
+	s.migrate("", "--dry-run", "-l", "pool=1", "--max-batch=2").want(well, "batch 1: n1 batch 2: n3, n5 batch 3: n7 Before")
 	s.migrate("", "-l", "pool=2").want(noReply, "no Node is selected")
 	s.migrate("", "windows").want(noReply, `there is no Node "windows" that is selected and can run an agent`)
 	for _, answer := range []string{"", "n\n", "yes please\n"} {
 		s.migrate(answer).want(noReply, "Go ahead?", "nothing was changed")
 	}
-	s.expectWritten("!exempt")
-
 	s.migrate("y\n", "--timeout=1s").want(badNews, "there is no agent to check those nodes", "switchyard migrate --rollback")
-	s.expectWritten("!exempt", "!switchyard/kube-proxy")
+	s.expectWritten("!exempt")
 }
 
 func TestMigrateStopsAtTheFirstFailureAndGoesOnFromThere(t *testing.T) {
@@ -174,7 +181,7 @@ func TestMigrateStopsAtTheFirstFailureAndGoesOnFromThere(t *testing.T) {
 	_, err := node.Run("nft", "add table ip calico")
 	harness.Must(t, err)
 	s.migrate("", "--yes").want(badNews, "problem calico", "`switchyard check` does not pass")
-	s.expectWritten(patched...)
+	s.expectWritten("!exempt")
 
 	// No kubelet starts the agent.
 	migrate := func(timeout string) outcome { return s.migrate("", "--yes", "--ignore=calico", "--timeout="+timeout) }
@@ -207,4 +214,26 @@ func TestCheckMissesAShadowThatHasReachedNoReplica(t *testing.T) {
 	i.Apply(ready(objects.Node(node, "")), paperNode("cut-off"), paperNode("windows", corev1.LabelOSStable, "windows"))
 	i.shadow(node, 0)
 	i.ask(0, "check", "--kubeconfig="+i.API.Kubeconfig).want(noReply, "Cannot tell", "the node's shadow has reached no replica [cut-off]")
+}
+
+func TestMigrateStopsForAnAgentThatFailsDuringThePause(t *testing.T) {
+	s := newMigration(t)
+	node := s.AddNode("node-a")
+	halfWay := ready(objects.Node(node, ""))
+	halfWay.Labels["switchyard/agent"] = "on"
+	s.Apply(halfWay, paperNode("node-b"))
+	agent := s.join(node, proxy.NFTables, 0)
+	s.awaitAnswer([]string{"status", "node-a", "-o", "json"}, well, "PROXY_SWITCHYARD")
+	ended := make(chan outcome)
+	go func() { ended <- s.migrate("", "--yes", "--pause=5m") }()
+	harness.Eventually(t, func() error {
+		object, err := s.API.Client.CoreV1().Nodes().Get(t.Context(), node.Name, metav1.GetOptions{})
+		if err == nil && object.Labels["switchyard/kube-proxy"] == "" {
+			err = errors.New("the node has not moved")
+		}
+		return err
+	})
+	time.Sleep(5 * time.Second) // for the command to see the node healthy
+	harness.Must(t, agent.Kill())
+	(<-ended).want(badNews, "node-a has not stayed healthy: disconnected", "--rollback node-a").without("Batch 2")
 }

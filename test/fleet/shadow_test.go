@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 	"github.com/switchyard-proxy/switchyard/test/harness"
@@ -71,9 +72,20 @@ func TestDiffNamesASharedCauseOnceFromAnyReplica(t *testing.T) {
 		t.Errorf("want one finding for both nodes, and got %v", result)
 	}
 
+	// A question that is lost with its stream is asked again, of the agent's next replica.
+	asked := make(chan outcome)
+	go func() { asked <- s.ask(0, "diff", "node-b", "--max-lag=8s") }()
+	time.Sleep(2 * time.Second)
+	harness.Must(t, farShadow.Kill())
+	farShadow = s.shadow(b, 0)
+	(<-asked).want(badNews, line+" [node-b]")
+
 	harness.Must(t, farShadow.Kill())
 	s.awaitAnswer([]string{"diff", "node-b"}, noReply, "Cannot tell", "no agent can be asked")
 	s.ask(0, "diff", "node-a", "node-b", "--max-lag=1s").want(badNews, line+" [node-a]", "cannot tell")
+	harness.Must(t, kubeProxies[0].Thaw())
+	s.ask(0, "diff").want(noReply, "Cannot tell: 2 nodes asked", "[node-b]")
+	s.ask(0, "diff", "--sample=1").want(well, "1 of 2 nodes asked")
 }
 
 func TestAShadowIsNeverInSyncAndHoldsUpNoWait(t *testing.T) {

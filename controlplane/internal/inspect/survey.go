@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"sync"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc/codes"
@@ -13,12 +14,19 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/fleet"
+	"github.com/switchyard-proxy/switchyard/internal/pause"
 	"github.com/switchyard-proxy/switchyard/internal/survey"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
 // askedAtOnce bounds the nodes that examine themselves for one call.
 const askedAtOnce = 50
+
+// Streams end by age all the time, so a node whose answer is lost is looked up and asked again.
+const (
+	askAttempts = 3
+	askPause    = 2 * time.Second
+)
 
 // Check has the nodes named, or all, check their hosts.
 func (s *Service) Check(ctx context.Context, request *pb.CheckRequest) (*pb.CheckResponse, error) {
@@ -45,7 +53,7 @@ func (s *Service) Diff(ctx context.Context, request *pb.DiffRequest) (*pb.DiffRe
 	candidates := nodes
 	if len(nodes) == 0 {
 		candidates = slices.DeleteFunc(slices.Clone(fleetStatus.Nodes), func(n *pb.NodeStatus) bool {
-			return !connected(n) || n.GetProxy() == pb.Proxy_PROXY_SWITCHYARD || n.GetProxy() == pb.Proxy_PROXY_DRAINING
+			return n.GetProxy() == pb.Proxy_PROXY_SWITCHYARD || n.GetProxy() == pb.Proxy_PROXY_DRAINING
 		})
 		nodes = sample(candidates, cmp.Or(request.GetSample(), survey.DefaultSample))
 	}
@@ -76,6 +84,7 @@ func connected(node *pb.NodeStatus) bool {
 }
 
 // sample draws nodes at random, from each zone and mode in turn, because views and rules differ by those.
+// Nodes that cannot be asked come last, so they spoil only an answer that claims to cover them.
 func sample(candidates []*pb.NodeStatus, size uint32) []*pb.NodeStatus {
 	type group struct{ zone, mode string }
 	nodes, drawn, turns := slices.Clone(candidates), map[group]int{}, map[*pb.NodeStatus]int{}
@@ -83,7 +92,11 @@ func sample(candidates []*pb.NodeStatus, size uint32) []*pb.NodeStatus {
 	for _, node := range nodes {
 		g := group{node.GetZone(), node.GetMode()}
 		turns[node] = drawn[g]
-		drawn[g]++
+		if connected(node) {
+			drawn[g]++
+		} else {
+			turns[node] = len(nodes)
+		}
 	}
 	slices.SortStableFunc(nodes, func(a, b *pb.NodeStatus) int { return turns[a] - turns[b] })
 	return nodes[:min(uint32(len(nodes)), size)]
@@ -111,7 +124,6 @@ func (s *Service) survey(ctx context.Context, fleetStatus fleet.Status, nodes []
 	return result
 }
 
-// examine asks one node through the replica that has its stream.
 func (s *Service) examine(ctx context.Context, fleetStatus fleet.Status, node *pb.NodeStatus, question *pb.Question) *pb.Examination {
 	unknown := func(t survey.Text) *pb.Examination { return survey.Examination(survey.Agents.Unknown(t)) }
 	if !connected(node) {
@@ -123,16 +135,11 @@ func (s *Service) examine(ctx context.Context, fleetStatus fleet.Status, node *p
 	timeout, _ := survey.Timeout(question)
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	var response *pb.AskResponse
-	var err error
 	request := &pb.AskRequest{Node: node.GetName(), Question: question}
-	if address := fleetStatus.Address(node.GetReplica()); node.GetReplica() == s.Replica || address == "" {
-		response, err = s.Ask(ctx, request)
-	} else {
-		err = s.Peers.Call(address, func(client pb.PeerClient) (err error) {
-			response, err = client.Ask(ctx, request)
-			return err
-		})
+	response, err := s.askWherever(ctx, fleetStatus, request)
+	for attempt := 1; attempt < askAttempts && err != nil && status.Code(err) != codes.Unimplemented && pause.For(ctx, askPause); attempt++ {
+		s.Peers.Refresh(ctx)
+		response, err = s.askWherever(ctx, s.Peers.Status(), request)
 	}
 	switch examination := response.GetAnswer().GetExamination(); {
 	case status.Code(err) == codes.Unimplemented || (err == nil && examination == nil):
@@ -142,4 +149,18 @@ func (s *Service) examine(ctx context.Context, fleetStatus fleet.Status, node *p
 	default:
 		return examination
 	}
+}
+
+// askWherever asks a node through the replica that has its stream.
+func (s *Service) askWherever(ctx context.Context, fleetStatus fleet.Status, request *pb.AskRequest) (response *pb.AskResponse, err error) {
+	replica := fleetStatus.Node(request.GetNode()).GetReplica()
+	address := fleetStatus.Address(replica)
+	if replica == s.Replica || address == "" {
+		return s.Ask(ctx, request)
+	}
+	err = s.Peers.Call(address, func(client pb.PeerClient) (err error) {
+		response, err = client.Ask(ctx, request)
+		return err
+	})
+	return response, err
 }

@@ -61,7 +61,8 @@ func (ds Differences) Compare(theirs *Rules, a Agent) error {
 			found.add(Difference{Service: their.Service, Cause: fmt.Sprint("only kube-proxy has the frontend ", their.Socket)}, "")
 		}
 		for d, detail := range found {
-			if loser := contested[their.Socket]; loser != "" {
+			// Where both proxies are known to have chosen the same Service, the contest explains nothing.
+			if loser := contested[their.Socket]; loser != "" && (!claimed || their.Service != c.service.Name) {
 				d, detail = Difference{loser, contestedFrontend, true}, fmt.Sprint("at ", their.Socket)
 			}
 			ds.add(d, detail)

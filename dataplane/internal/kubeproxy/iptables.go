@@ -2,7 +2,6 @@ package kubeproxy
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"iter"
 	"net/netip"
@@ -89,16 +88,18 @@ func readIPTables(ctx context.Context, family state.Family, variant xtables.Vari
 	if err != nil {
 		return nil, err
 	}
+	// The chain stays empty in a family that kube-proxy cannot write.
+	services := listed[NATServices]
+	if services == "" {
+		return nil, nil
+	}
 	for _, builtin := range []string{"PREROUTING", "OUTPUT"} {
 		from := xtables.Chain{Table: xtables.NAT, Name: builtin}
 		if !slices.ContainsFunc(hooks, func(h xtables.Hook) bool { return h.From == from && h.To() == NATServices }) {
 			return nil, fmt.Errorf("the %s does not jump to %s, so kube-proxy's rules are not in use", from, NATServices.Name)
 		}
 	}
-	switch services := listed[NATServices]; {
-	case services == "":
-		return nil, errors.New("kube-proxy has not written its first rules")
-	case strings.Contains(string(services), "--match-set KUBE-") || strings.Contains(string(services), "-j KUBE-NODE-PORT\n"):
+	if strings.Contains(string(services), "--match-set KUBE-") || strings.Contains(string(services), "-j KUBE-NODE-PORT\n") {
 		return readIPVS(ctx, family, services)
 	}
 	return parseIPTables(family, listed, hostAddrs)

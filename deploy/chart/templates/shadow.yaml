@@ -1,6 +1,15 @@
 {{- if .Values.agent.shadow }}
 {{- $labels := include "switchyard.labels" "shadow" }}
-{{- $agentLabel := include "switchyard.agentLabel" . -}}
+{{- $agentLabel := include "switchyard.agentLabel" . }}
+{{- with lookup "apps/v1" "DaemonSet" .Release.Namespace "switchyard-agent" }}
+  {{- if not (hasKey .spec.template.spec.nodeSelector $agentLabel) }}
+    {{- range (lookup "v1" "Node" "" "").items }}
+      {{- if ne (dig "labels" $agentLabel "" .metadata) "on" }}
+        {{- fail (printf "agent.shadow=true would stop the agents on nodes such as %s, whose rules would then follow no change. To keep them, first run: kubectl label nodes --all %s=on" .metadata.name $agentLabel) }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+{{- end }}
 # Agents that change nothing, on the nodes that have not moved. They claim the live
 # agent's port, so a node never has both.
 apiVersion: apps/v1

@@ -70,6 +70,8 @@ type Migration struct {
 
 	agents, cleanup *appsv1.DaemonSet
 	kubeProxy       []*appsv1.DaemonSet
+	// heedless are those of kube-proxy's DaemonSets that its label does not stop yet.
+	heedless []*appsv1.DaemonSet
 	// printed has the findings that have been shown, so that each batch does not repeat them.
 	printed map[[2]string]bool
 }
@@ -88,7 +90,7 @@ func (m *Migration) findSets(ctx context.Context) (err error) {
 		return fmt.Errorf("the namespace %s has no DaemonSets %s and %s\nInstall the chart with agent.shadow=true, or name its namespace in --control-plane-service",
 			namespace, kube.AgentSet, kube.CleanupSet)
 	case m.agents.Spec.Template.Spec.NodeSelector[agentLabel] != "on":
-		return fmt.Errorf("the agents run on every node, with or without the label %s: the migration has been finished, or the chart lacks agent.shadow=true\n"+
+		return fmt.Errorf("the agents run on every node, with or without the label %s: there is no migration under way\n"+
 			`To go back from there, see "Roll back after finishing" in docs/migrate.md`, agentLabel)
 	case len(m.kubeProxy) == 0:
 		return errors.New("kube-system has no DaemonSet of kube-proxy, so labels can neither stop nor start it")

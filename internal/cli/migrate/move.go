@@ -14,7 +14,6 @@ import (
 	"github.com/switchyard-proxy/switchyard/internal/cli/preflight"
 	"github.com/switchyard-proxy/switchyard/internal/cli/show"
 	"github.com/switchyard-proxy/switchyard/internal/pause"
-	"github.com/switchyard-proxy/switchyard/internal/survey"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
@@ -53,16 +52,13 @@ func (m *Migration) Move(ctx context.Context) error {
 		if err := m.moveBatch(ctx, batch); err != nil {
 			return err
 		}
-		if len(batch) < len(left) && !pause.For(ctx, m.Pause) {
-			return ctx.Err()
-		}
 		if r, err = m.readRoster(ctx); err != nil {
 			return err
 		}
 	}
 }
 
-// prepare checks the cluster, shows the plan, and makes kube-proxy obey its label. It reports whether to go on.
+// prepare checks the cluster, shows the plan, and asks. It reports whether to go on.
 func (m *Migration) prepare(ctx context.Context, left []*corev1.Node, moved int) (bool, error) {
 	tally, err := preflight.Check(ctx, m.Cluster, "")
 	if err != nil {
@@ -77,11 +73,11 @@ func (m *Migration) prepare(ctx context.Context, left []*corev1.Node, moved int)
 		batches, rest, moved = append(batches, rest[:size]), rest[size:], moved+size
 	}
 	m.plan("to Switchyard", batches)
-	heedless := slices.DeleteFunc(slices.Clone(m.kubeProxy), func(set *appsv1.DaemonSet) bool {
+	m.heedless = slices.DeleteFunc(slices.Clone(m.kubeProxy), func(set *appsv1.DaemonSet) bool {
 		return !slices.ContainsFunc(left, func(node *corev1.Node) bool { return kube.RunsOn(set, node, stopKubeProxy) })
 	})
-	for _, set := range heedless {
-		m.say("First the DaemonSet %s/%s is made to leave the nodes with the label %s. That restarts its pods.", set.Namespace, set.Name, kubeProxyLabel)
+	for _, set := range m.heedless {
+		m.say("Before the first node moves, the DaemonSet %s/%s is made to leave the nodes with the label %s. That restarts its pods.", set.Namespace, set.Name, kubeProxyLabel)
 	}
 	if m.DryRun {
 		return false, nil
@@ -90,15 +86,18 @@ func (m *Migration) prepare(ctx context.Context, left []*corev1.Node, moved int)
 	if _, err := m.Fleet.Status(ctx); err != nil {
 		return false, err
 	}
-	if err := m.Confirm(ctx); err != nil {
-		return false, err
-	}
-	for _, set := range heedless {
-		if err := m.Cluster.KeepOff(ctx, set, kubeProxyLabel); err != nil {
-			return false, err
+	err = m.Confirm(ctx)
+	return err == nil, err
+}
+
+// steerKubeProxy makes kube-proxy obey its label.
+func (m *Migration) steerKubeProxy(ctx context.Context) error {
+	for ; len(m.heedless) > 0; m.heedless = m.heedless[1:] {
+		if err := m.Cluster.KeepOff(ctx, m.heedless[0], kubeProxyLabel); err != nil {
+			return err
 		}
 	}
-	return true, nil
+	return nil
 }
 
 func (m *Migration) moveBatch(ctx context.Context, batch []*corev1.Node) error {
@@ -114,53 +113,19 @@ func (m *Migration) moveBatch(ctx context.Context, batch []*corev1.Node) error {
 	// A node that is half way has no shadow, so its live agent is asked, before kube-proxy stops.
 	for _, step := range []func() error{
 		func() error { return m.examine(ctx, shadowed, begun) },
+		func() error { return m.steerKubeProxy(ctx) },
 		func() error { return m.label(ctx, all, startAgent) },
 		func() error { return m.awaitStarted(ctx, all) },
 		func() error { return m.examine(ctx, begun, all) },
 		func() error { return m.label(ctx, all, stopKubeProxy) },
 		func() error { return m.awaitAlone(ctx, all) },
+		func() error { return m.observe(ctx, all) },
 	} {
 		if err := step(); err != nil {
 			return err
 		}
 	}
 	m.say("  kube-proxy has stopped, and the agents are healthy")
-	return nil
-}
-
-// examine runs check and diff on some nodes. If they fail, those in changed are the ones to roll back.
-func (m *Migration) examine(ctx context.Context, nodes, changed []string) error {
-	if len(nodes) == 0 {
-		return nil
-	}
-	// A shadow may be between two replicas, or only starting.
-	late, err := m.awaitFleet(ctx, nodes, func(node *pb.NodeStatus) bool {
-		return node.GetState() == pb.NodeState_NODE_STATE_SHADOW || node.GetProxy() != pb.Proxy_PROXY_UNSPECIFIED
-	})
-	if err != nil {
-		return err
-	} else if len(late) > 0 {
-		return m.stop("there is no agent to check those nodes; the chart's agent.shadow=true starts one", changed)
-	}
-	result, err := m.Fleet.Check(ctx, nodes)
-	if err != nil {
-		return err
-	} else if !m.passes(result, m.Ignore) {
-		return m.stop("`switchyard check` does not pass", changed)
-	}
-	fleet, err := m.Fleet.Status(ctx)
-	if err != nil {
-		return err
-	}
-	// Where the agent has removed kube-proxy's rules already, there is nothing to compare.
-	if nodes = slices.DeleteFunc(slices.Clone(nodes), func(name string) bool { return servesAlone(find(fleet, name)) }); len(nodes) > 0 {
-		if result, err = m.Fleet.Diff(ctx, nodes); err != nil {
-			return err
-		} else if !m.passes(result, nil) {
-			return m.stop("`switchyard diff` does not pass", changed)
-		}
-	}
-	m.say("  check and diff pass")
 	return nil
 }
 
@@ -183,6 +148,26 @@ func (m *Migration) awaitAlone(ctx context.Context, nodes []string) error {
 		return m.stop(fmt.Sprintf("after %s those nodes are not in sync, healthy and rid of kube-proxy", m.Timeout), late)
 	}
 	return err
+}
+
+// observe stops the move if a node fails during the pause. It allows for an agent that only changes replica.
+func (m *Migration) observe(ctx context.Context, nodes []string) error {
+	const forgivenLooks = 3
+	badLooks := map[string]int{}
+	for end := time.Now().Add(m.Pause); time.Now().Before(end) && pause.For(ctx, lookPeriod); {
+		fleet, err := m.Fleet.Status(ctx)
+		if err != nil {
+			return err
+		}
+		for _, name := range nodes {
+			if node := find(fleet, name); !healthy(node) {
+				if badLooks[name]++; badLooks[name] > forgivenLooks && !m.Cluster.IsGone(ctx, name) {
+					return m.stop(fmt.Sprintf("%s has not stayed healthy: %s", name, show.Trouble(node)), nodes)
+				}
+			}
+		}
+	}
+	return ctx.Err()
 }
 
 func healthy(node *pb.NodeStatus) bool { return !health.NeedsAttention(node) && node.GetHealthy() }
@@ -222,20 +207,4 @@ func (m *Migration) stop(reason string, changed []string) error {
 	}
 	m.say("To move every node back: switchyard migrate --rollback")
 	return ErrStopped
-}
-
-// passes prints the findings that matter and are new, and reports whether the survey lets a node move.
-func (m *Migration) passes(result *pb.Survey, ignored []survey.Check) bool {
-	survey.Ignore(result, ignored)
-	if m.printed == nil {
-		m.printed = map[[2]string]bool{}
-	}
-	news := &pb.Survey{Omitted: result.GetOmitted()}
-	for _, f := range result.GetFindings() {
-		if key := [2]string{f.GetSubject(), f.GetCause()}; f.GetKind() < pb.Finding_KIND_PASSING && !m.printed[key] {
-			m.printed[key], news.Findings = true, append(news.Findings, f)
-		}
-	}
-	_ = m.Printer.Findings(news) // like the progress, it must not end a migration
-	return survey.Passed(result)
 }

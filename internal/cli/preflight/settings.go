@@ -71,8 +71,14 @@ func checkSettings(ctx context.Context, cluster *kube.Cluster, mode kubeproxy.Pr
 
 func (s settings) describe(agentMode kubeproxy.ProxyMode) *pb.Finding {
 	text := survey.Text{Cause: fmt.Sprintf("kube-proxy's mode is %s, and the agents' would be %s", s.Mode, agentMode)}
-	if s.Mode == proxyconfig.IPVS {
+	switch from, to := s.Mode == proxyconfig.IPVS, agentMode == proxyconfig.IPVS; {
+	case to && !from:
+		text.Advice = "A move into IPVS can break open connections, and so can the way back. Drain each node first, and pass --ignore=settings."
+		return survey.Settings.Problem(text)
+	case to:
 		text.Advice = "Kubernetes is removing its IPVS mode. Switchyard's stays supported, and a move to nftables mode needs no drain either."
+	case from:
+		text.Advice = "Open connections outlast the move, but a rollback into IPVS can break them."
 	}
 	return survey.Settings.Note(text)
 }
