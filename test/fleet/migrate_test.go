@@ -82,7 +82,7 @@ func TestCheckNeedsOnlyAKubeconfig(t *testing.T) {
 	i.Apply(old, paperNode("windows-1", corev1.LabelOSStable, "windows"), paperNode("windows-2", corev1.LabelOSStable, "windows"), first, second)
 	i.switchyard("check").want(well, "kube-proxy's mode is ipvs, and the agents' would be ipvs", "Switchyard's stays supported",
 		"an agent cannot run on windows [windows-1, windows-2]", "kube-proxy may choose the other Service").without("scheduler")
-	t.Log(i.switchyard("check", "--mode=nftables").want(badNews, "problem nodes nftables mode needs Linux", "5.4.0-200-generic", "ipvs.scheduler"))
+	i.switchyard("check", "--mode=nftables").want(badNews, "problem nodes nftables mode needs Linux", "5.4.0-200-generic", "ipvs.scheduler")
 
 	_, err = i.API.Client.CoreV1().ConfigMaps(systemNamespace).Update(t.Context(), &corev1.ConfigMap{
 		ObjectMeta: metav1.ObjectMeta{Name: "kube-proxy"},
@@ -154,7 +154,7 @@ func TestMigratePlansGrowingBatchesAndAsksFirst(t *testing.T) {
 	for n := range 8 {
 		s.Apply(paperNode(fmt.Sprint("n", n), "pool", fmt.Sprint(n%2)))
 	}
-	t.Log(s.migrate("", "--dry-run").want(well, "batch 1: n0 batch 2: n1, n2 batch 3: n3, n4, n5 and 1 more batch 4: n7, a-control Before the first node moves"))
+	s.migrate("", "--dry-run").want(well, "batch 1: n0 batch 2: n1, n2 batch 3: n3, n4, n5 and 1 more batch 4: n7, a-control Before the first node moves")
 	s.migrate("", "--dry-run", "-l", "pool=1", "--max-batch=2").want(well, "batch 1: n1 batch 2: n3, n5 batch 3: n7 Before")
 	s.migrate("", "-l", "pool=2").want(noReply, "no Node is selected")
 	s.migrate("", "windows").want(noReply, `there is no Node "windows" that is selected and can run an agent`)
@@ -185,7 +185,7 @@ func TestMigrateStopsAtTheFirstFailureAndGoesOnFromThere(t *testing.T) {
 
 	// No kubelet starts the agent.
 	migrate := func(timeout string) outcome { return s.migrate("", "--yes", "--ignore=calico", "--timeout="+timeout) }
-	t.Log(migrate("2s").want(badNews, "check and diff pass", "kube-proxy still runs beside them", "switchyard migrate --rollback node-a"))
+	migrate("2s").want(badNews, "check and diff pass", "kube-proxy still runs beside them", "switchyard migrate --rollback node-a")
 	s.expectWritten(append(patched, "node-a agent=on")...)
 
 	// None stops kube-proxy.

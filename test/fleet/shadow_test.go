@@ -66,7 +66,7 @@ func TestDiffNamesASharedCauseOnceFromAnyReplica(t *testing.T) {
 	}
 	s.Apply(web.BackedBy(one, two)...)
 	line := fmt.Sprintf("differs default/web only Switchyard sends to %s (at %s:80/tcp)", two.Addr(objects.PodPort), web.Spec.ClusterIP)
-	t.Log(s.awaitAnswer([]string{"diff", "--max-lag=1s"}, badNews, "The proxies differ", line+" [node-a, node-b]"))
+	s.awaitAnswer([]string{"diff", "--max-lag=1s"}, badNews, "The proxies differ", line+" [node-a, node-b]")
 	result := decode(t, s.ask(0, "diff", "--max-lag=1s", "-o", "json").want(badNews).stdout, &pb.Survey{})
 	if len(result.GetFindings()) != 1 || result.GetFindings()[0].GetNodeCount() != 2 {
 		t.Errorf("want one finding for both nodes, and got %v", result)
@@ -103,7 +103,7 @@ func TestAShadowIsNeverInSyncAndHoldsUpNoWait(t *testing.T) {
 
 	harness.Must(t, near.Stop())
 	s.join(a, proxy.NFTables, 0)
-	t.Log(s.awaitAnswer([]string{"status", "--all"}, well, "0 of 2 nodes moved, 1 moving, 1 on kube-proxy", "Switchyard, beside kube-proxy"))
+	s.awaitAnswer([]string{"status", "--all"}, well, "0 of 2 nodes moved, 1 moving, 1 on kube-proxy", "Switchyard, beside kube-proxy")
 	harness.Must(t, kubeProxy.Kill())
 	s.awaitAnswer([]string{"status"}, well, "1 in sync", "1 of 2 nodes moved, 0 moving, 1 on kube-proxy")
 
