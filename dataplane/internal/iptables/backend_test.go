@@ -127,3 +127,28 @@ func TestANewServiceRewritesOneLeaf(t *testing.T) {
 		t.Errorf("wrote %v, want the Service's chain and one leaf", chains)
 	}
 }
+
+func TestThousandsOfChainsComeAndGoInOneCommit(t *testing.T) {
+	services := backendtest.Uniform(state.IPv4, 1500, 2)
+	changes := backendtest.Created(services[1:]...)
+	for _, variant := range variants {
+		backendtest.Inside(t, func() {
+			node, s := backendtest.Node(state.IPv4), subject(variant)
+			b, _ := s.Start(t, node, services[:1])
+			before := s.Dump(t, state.IPv4)
+			for range 2 {
+				b.Stage(node, changes)
+				if err := b.Commit(t.Context()); err != nil {
+					t.Fatal(err)
+				}
+				backendtest.ExpectInSync(t, b, string(variant))
+				for i, change := range changes {
+					changes[i] = backend.Change{Old: change.New, New: change.Old}
+				}
+			}
+			if after := s.Dump(t, state.IPv4); after != before {
+				t.Errorf("%s: the rules were\n%s\nand are now\n%s", variant, before, after)
+			}
+		})
+	}
+}

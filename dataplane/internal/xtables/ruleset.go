@@ -94,8 +94,8 @@ func (r *Ruleset) Size(table Table) Size { return r.sizes[table] }
 // Pending returns the chains that the next Commit will write.
 func (r *Ruleset) Pending() []Drifted { return driftedChains(r.chains.Pending()) }
 
-// Commit writes the chains and hooks that differ, in one transaction for the nat
-// table. If that fails it reads the kernel back before it next writes.
+// Commit writes the chains and hooks that differ. Packets see the nat table change
+// at once. If that fails it reads the kernel back before it next writes.
 func (r *Ruleset) Commit(ctx context.Context) error {
 	if r.needsReadBack || r.partialWrite {
 		if _, err := r.ReadBack(ctx, backend.Repair); err != nil {

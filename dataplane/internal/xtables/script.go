@@ -20,7 +20,13 @@ type step struct {
 	declare string // a chain to create, or to empty
 	rules   Rules  // its new content
 	command string // or else one command
+	// live is set if packets can meet what the step changes.
+	live bool
 }
+
+// stepsPerRun bounds a run of iptables-nft-restore, which searches a list of the script's
+// chains for every line. One script of many chains would take the square of their number.
+const stepsPerRun = 1000
 
 // plan orders one table's edits so that, wherever the list is cut into
 // transactions, no packet meets a chain that is half built.
@@ -41,7 +47,24 @@ func plan(chains []chainEdit, link []step) []step {
 			remove = append(remove, step{command: "-X " + name})
 		}
 	}
-	return slices.Concat(create, fill, rewrite, link, empty, remove)
+	live := slices.Concat(rewrite, link)
+	for i := range live {
+		live[i].live = true
+	}
+	return slices.Concat(create, fill, live, empty, remove)
+}
+
+// cut divides a plan into runs of about size steps. The live steps stay together, so
+// that packets see the whole change at once.
+func cut(steps []step, size int) (runs [][]step) {
+	for len(steps) > 0 {
+		end := min(size, len(steps))
+		for end < len(steps) && steps[end-1].live && steps[end].live {
+			end++
+		}
+		runs, steps = append(runs, steps[:end]), steps[end:]
+	}
+	return runs
 }
 
 // edit writes one table's chains and hooks.
@@ -83,9 +106,17 @@ func script(table Table, steps []step) []byte {
 	return b.Bytes()
 }
 
-// write runs steps in one transaction if it can. In a user namespace
-// iptables-nft cannot enlarge its netlink buffer, and then it takes several.
+// write runs a plan. iptables-legacy replaces the whole table in every run, so it gets only one.
 func (p *Program) write(ctx context.Context, table Table, steps []step) error {
+	if p.variant == NFT && len(steps) > stepsPerRun {
+		return p.transactEach(ctx, table, cut(steps, stepsPerRun)...)
+	}
+	return p.transact(ctx, table, steps)
+}
+
+// transact runs steps in one transaction if it can. In a user namespace
+// iptables-nft cannot enlarge its netlink buffer, and then it takes several.
+func (p *Program) transact(ctx context.Context, table Table, steps []step) error {
 	if len(steps) == 0 {
 		return nil
 	}
@@ -93,8 +124,12 @@ func (p *Program) write(ctx context.Context, table Table, steps []step) error {
 	if err == nil || len(steps) == 1 || !strings.Contains(err.Error(), "Message too long") {
 		return err
 	}
-	for _, half := range [][]step{steps[:len(steps)/2], steps[len(steps)/2:]} {
-		if err := p.write(ctx, table, half); err != nil {
+	return p.transactEach(ctx, table, steps[:len(steps)/2], steps[len(steps)/2:])
+}
+
+func (p *Program) transactEach(ctx context.Context, table Table, runs ...[]step) error {
+	for _, steps := range runs {
+		if err := p.transact(ctx, table, steps); err != nil {
 			return partialError{err}
 		}
 	}

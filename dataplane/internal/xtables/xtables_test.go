@@ -68,6 +68,29 @@ func TestAChainIsWholeBeforeAnythingLeadsToIt(t *testing.T) {
 	}
 }
 
+func TestALargeWriteIsCutOnlyWherePacketsCannotSeeIt(t *testing.T) {
+	rules := backend.Maybe[Rules]{Value: "-j ACCEPT\n", Exists: true}
+	var edits []chainEdit
+	for _, name := range []string{"A", "B", "C"} {
+		edits = append(edits,
+			chainEdit{Key: Chain{NAT, "NEW-" + name}, Want: rules},
+			chainEdit{Key: Chain{NAT, "LIVE-" + name}, Held: backend.Maybe[Rules]{Exists: true}, Want: rules},
+			chainEdit{Key: Chain{NAT, "OLD-" + name}, Held: rules})
+	}
+	var got []string
+	for _, run := range cut(plan(edits, []step{{command: "hook"}}), 4) {
+		var names []string
+		for _, s := range run {
+			names = append(names, s.declare+s.command)
+		}
+		got = append(got, strings.Join(names, ","))
+	}
+	want := []string{"NEW-A,NEW-B,NEW-C,NEW-A", "NEW-B,NEW-C,LIVE-A,LIVE-B,LIVE-C,hook", "OLD-A,OLD-B,OLD-C,-X OLD-A", "-X OLD-B,-X OLD-C"}
+	if !reflect.DeepEqual(got, want) {
+		t.Errorf("got  %q\nwant %q", got, want)
+	}
+}
+
 // Any text can be read. What is found in it is ours, and is found again in the
 // script that would write it.
 func FuzzListing(f *testing.F) {
