@@ -66,14 +66,19 @@ func (c *testbed) measureNode(ctx context.Context, who contender) (_ nodeResult,
 	peak := watchMemory(ctx, t.process.PID())
 	steps := []step{{coldStart, func(ctx context.Context) error { return t.awaitFirstSync(ctx, started) }}}
 	idle, underChurn := step{changeIdle, t.timeIdleChanges}, step{changeUnderChurn, t.timeChangesUnderChurn}
+	// Memory is compared, so its peak is taken before the changes that only one contender gets.
+	takePeak := step{peakMemory, func(context.Context) error {
+		t.result.Figures.set(peakMemory, float64(peak()))
+		return nil
+	}}
 	switch {
 	case t.churnRate == 0:
-		steps = append(steps, step{plainChange, t.timeEachKind})
+		steps = append(steps, step{plainChange, t.timeEachKind}, takePeak)
 	case who == contender{Mode: proxy.NFTables}:
 		// The readers come early, since the first audit begins half a minute after the start.
-		steps = append(steps, underChurn, step{changeBesideReaders, t.timeChangesBesideReaders}, idle, step{plainChange, t.costEachKind})
+		steps = append(steps, underChurn, step{changeBesideReaders, t.timeChangesBesideReaders}, idle, takePeak, step{plainChange, t.costEachKind})
 	default:
-		steps = append(steps, idle, underChurn)
+		steps = append(steps, idle, underChurn, takePeak)
 	}
 	if t.packets {
 		steps = append(steps, step{flipBytes, t.countBytes})
@@ -91,7 +96,6 @@ func (c *testbed) measureNode(ctx context.Context, who contender) (_ nodeResult,
 			progress("  %s: %s", step.first, step.first.format(t.result.Figures[step.first]))
 		}
 	}
-	t.result.Figures.set(peakMemory, float64(peak()))
 	if t.replica != nil {
 		_, replicaPeak := memory(t.replica.PID())
 		t.result.Figures.set(replicaMemory, float64(replicaPeak))
