@@ -6,8 +6,6 @@ import (
 	"io/fs"
 	"os"
 	"time"
-
-	"golang.org/x/sys/unix"
 )
 
 // IsPipe reports whether a path leads to a pipe, such as the shell's <(command).
@@ -33,16 +31,4 @@ func ReadPipe(ctx context.Context, path string, limit MiB) ([]byte, error) {
 		err = errors.New("it is a pipe to which nothing was written")
 	}
 	return content, err
-}
-
-// awaitWriter is needed because a named pipe reads as empty until its first writer opens it.
-func awaitWriter(pipe *os.File) error {
-	raw, err := pipe.SyscallConn()
-	if err != nil {
-		return err
-	}
-	return raw.Read(func(fd uintptr) bool {
-		ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
-		return ready != 0
-	})
 }
