@@ -51,7 +51,7 @@ func TestNodePageShowsItsViewAndExplainsIt(t *testing.T) {
 	c.startAgents(2)
 	b.open(c.replicas[0].url + "/#/nodes/" + nodeName(1))
 	b.shows("#node-heading h1", nodeName(1)+"In sync")
-	b.shows("#facts > :nth-child(-n+4) dd", zones[1], "nftables", "simulated", replicaName(1))
+	b.shows("#facts > :nth-child(-n+5) dd", zones[1], "–", "nftables", "simulated", replicaName(1))
 	b.shows("#view tr:first-child code", "10.244.0.1:8080", "10.244.0.2:8080", "10.244.0.3:8080")
 	c.change()
 	b.shows("#view tr:first-child code", "10.244.0.2:8080", "10.244.0.3:8080", "10.244.0.4:8080")
