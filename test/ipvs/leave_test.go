@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"regexp"
 	"testing"
+	"time"
 
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 	"github.com/switchyard-proxy/switchyard/test/harness"
@@ -78,4 +79,31 @@ func TestConnectionsOutlastAMoveToNFTablesUntilTheTimeIsUp(t *testing.T) {
 	})
 	harness.Must(t, answeredBy(late.Ask(lab.AnswerTimeout), s.b))
 	s.ExpectAll(fresh...)
+}
+
+// In IPVS mode the node dials an IPv4 ClusterIP from that very address.
+func TestTheNodesOwnUDPSocketKeepsItsSourceUntilItCloses(t *testing.T) {
+	s := newStage(t)
+	fleet := harness.Inspect(t, s.ControlPlanes[0].Address)
+	service := objects.NewService("metrics", objects.Port(lab.UDP, 8125, objects.PodPort))
+	s.Apply(service.BackedBy(s.a)...)
+	agent := s.start()
+	socket, err := s.node.Connect(service.Target(lab.IPv4), lab.AnswerTimeout)
+	harness.Must(t, err)
+	defer socket.Close()
+	harness.Must(t, answeredBy(socket.Ask(lab.AnswerTimeout), s.a))
+
+	harness.Must(t, agent.Stop())
+	s.StartProxyAs(harness.Switchyard, proxy.NFTables, s.node, clusterCIDR)
+	fleet.AwaitNode(s.node.Name, func(n *pb.NodeStatus) bool { return n.GetProxy() == pb.Proxy_PROXY_DRAINING })
+	s.Apply(service.BackedBy(s.b)...)
+	harness.Eventually(t, func() error { return answeredBy(socket.Ask(time.Second), s.b) })
+
+	socket.Close()
+	harness.Eventually(t, func() error {
+		if route := s.run(s.node.Host, "ip", "route", "show", "table", "local", service.Spec.ClusterIP); route != "" {
+			return fmt.Errorf("the node still has the route %s", route)
+		}
+		return nil
+	})
 }

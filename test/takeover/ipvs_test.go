@@ -53,6 +53,17 @@ func TestConnectionsOutlastAMoveFromKubeProxysIPVS(t *testing.T) {
 	m.Expect(m.client.Host, m.empty.Target(lab.IPv4), harness.Reaches(m.server))
 	flows.expectNoFailure("the takeover")
 
+	// A UDP flow moves to the new rules, and may lose a few datagrams as it does.
+	for name, flow := range datagrams {
+		sent := flow.Tally().Sent
+		harness.Eventually(t, func() error {
+			if tally := flow.Tally(); tally.Sent <= sent+1 || tally.Last.Server != m.server.Name {
+				return fmt.Errorf("%s gets no answer: %s", name, tally)
+			}
+			return nil
+		})
+		t.Logf("%s: %s", name, flow.Stop())
+	}
 	for _, flow := range flows.traffic {
 		flow.Stop()
 	}
@@ -64,16 +75,4 @@ func TestConnectionsOutlastAMoveFromKubeProxysIPVS(t *testing.T) {
 	}
 	fleet.AwaitNode(m.node.Name, func(n *pb.NodeStatus) bool { return n.GetProxy() == pb.Proxy_PROXY_SWITCHYARD })
 	traffic.expectNoFailure("the drain")
-
-	// A UDP flow moves to the new rules, and may lose a datagram as it does.
-	for name, flow := range datagrams {
-		sent := flow.Tally().Sent
-		harness.Eventually(t, func() error {
-			if tally := flow.Tally(); tally.Sent <= sent+1 || tally.Last.Server != m.server.Name {
-				return fmt.Errorf("%s gets no answer: %s", name, tally)
-			}
-			return nil
-		})
-		t.Logf("%s: %s", name, flow.Stop())
-	}
 }

@@ -70,7 +70,8 @@ func RemoveRoutes(family state.Family) error {
 	return withLoadedKernel(family, func(k *kernel) error { return k.removeRoutes(nil) })
 }
 
-// connectionSources counts this node's own open TCP connections by their source address.
+// connectionSources counts this node's own open TCP connections, and its connected UDP
+// sockets, by their source address. Such a socket can no longer send once that address is not local.
 //
 //nolint:staticcheck // The netlink call that replaces /proc needs a module that not every kernel has.
 func connectionSources(family state.Family) (map[netip.Addr]int, error) {
@@ -78,18 +79,20 @@ func connectionSources(family state.Family) (map[netip.Addr]int, error) {
 	if err != nil {
 		return nil, err
 	}
-	// An IPv6 socket can have an IPv4 connection.
-	sockets, err := proc.NetTCP6()
+	// An IPv6 socket can have an IPv4 connection. A kernel without IPv6 has no such files.
+	tcp, tcpErr := proc.NetTCP6()
+	udp, udpErr := proc.NetUDP6()
+	sockets := append(tcp, udp...)
 	if family == state.IPv4 {
-		var plain procfs.NetTCP
-		plain, err = proc.NetTCP()
-		sockets = append(sockets, plain...)
+		tcp, tcpErr = proc.NetTCP()
+		udp, udpErr = proc.NetUDP()
+		sockets = append(append(sockets, tcp...), udp...)
 	}
 	sources := map[netip.Addr]int{}
 	for _, socket := range sockets {
-		if addr, _ := netip.AddrFromSlice(socket.LocalAddr); socket.St != unix.BPF_TCP_LISTEN && socket.St != unix.BPF_TCP_TIME_WAIT {
+		if addr, _ := netip.AddrFromSlice(socket.LocalAddr); socket.RemPort != 0 && socket.St != unix.BPF_TCP_TIME_WAIT {
 			sources[addr.Unmap()]++
 		}
 	}
-	return sources, err
+	return sources, errors.Join(tcpErr, udpErr)
 }
