@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"github.com/prometheus/procfs"
 	"github.com/vishvananda/netlink"
@@ -82,11 +83,11 @@ func connectionSources(family state.Family) (map[netip.Addr]int, error) {
 	// An IPv6 socket can have an IPv4 connection. A kernel without IPv6 has no such files.
 	tcp, tcpErr := proc.NetTCP6()
 	udp, udpErr := proc.NetUDP6()
-	sockets := append(tcp, udp...)
+	sockets := slices.Concat(tcp, procfs.NetTCP(udp))
 	if family == state.IPv4 {
 		tcp, tcpErr = proc.NetTCP()
 		udp, udpErr = proc.NetUDP()
-		sockets = append(append(sockets, tcp...), udp...)
+		sockets = slices.Concat(sockets, tcp, procfs.NetTCP(udp))
 	}
 	sources := map[netip.Addr]int{}
 	for _, socket := range sockets {
