@@ -21,7 +21,7 @@ import (
 
 // gcPercent trades a little processor time for memory, which every node pays for.
 // In iptables mode it would only slow the start: the peak there is iptables-restore's.
-const gcPercent = 30
+const gcPercent = 20
 
 func main() {
 	o := newOptions()
