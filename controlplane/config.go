@@ -2,7 +2,7 @@
 // watches the API server once and streams each node's view to its agent.
 //
 // This package only wires the parts together. A change passes through them in
-// the order watch (or manifests), store, view, feed, streams.
+// the order watch (or manifests), store, guard, view, feed, streams.
 package controlplane
 
 import (
@@ -19,6 +19,18 @@ import (
 
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	"github.com/switchyard-proxy/switchyard/internal/trust"
+)
+
+// GuardMode says what a replica does when Kubernetes seems to be wrong about endpoints.
+type GuardMode string
+
+const (
+	// GuardOff does nothing.
+	GuardOff GuardMode = "off"
+	// GuardReport says what GuardHold would do.
+	GuardReport GuardMode = "report"
+	// GuardHold keeps such endpoints in use for a limited time.
+	GuardHold GuardMode = "hold"
 )
 
 // Config says how to run a replica. Start from DefaultConfig.
@@ -56,6 +68,8 @@ type Config struct {
 	// StartupTaint, if set, is the key of a taint to remove from a Node once its
 	// agent has the current view in the kernel.
 	StartupTaint string
+	// EndpointGuard is GuardReport if it is empty.
+	EndpointGuard GuardMode
 
 	// MaxStreams is the number of agents beyond which this replica refuses more.
 	MaxStreams int
@@ -92,6 +106,7 @@ func DefaultConfig() Config {
 		CALifetime:          365 * 24 * time.Hour,
 		TokenFile:           trust.DefaultTokenFile,
 		AgentNodeSelector:   "kubernetes.io/os!=windows",
+		EndpointGuard:       GuardReport,
 		MaxStreams:          20000,
 		MaxStreamAge:        30 * time.Minute,
 	}
@@ -117,6 +132,8 @@ func (c *Config) check() error {
 		return fmt.Errorf("--startup-taint is %q, and must be a taint's key alone, with no value and no effect", c.StartupTaint)
 	case c.StartupTaint != "" && c.Manifests != "":
 		return errors.New("--startup-taint changes Nodes at the API server, so it cannot go with --manifests")
+	case c.EndpointGuard != GuardOff && c.EndpointGuard != GuardReport && c.EndpointGuard != GuardHold:
+		return fmt.Errorf("--endpoint-guard is %q, and must be off, report or hold", c.EndpointGuard)
 	case c.Cores < 0:
 		return fmt.Errorf("--cores is %d, and must be a number of cores, or 0 for all", c.Cores)
 	}

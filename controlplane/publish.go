@@ -8,25 +8,37 @@ import (
 
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/events"
 	"github.com/switchyard-proxy/switchyard/internal/objects"
+	"github.com/switchyard-proxy/switchyard/internal/view"
 )
 
 // revisionsPerRound trades the bytes that each revision adds to an update against
 // the time that a change waits to be published.
 const revisionsPerRound = 10
 
+// guardTick is how late a hold can end.
+const guardTick = 500 * time.Millisecond
+
 // publish is the store's one reader and the feed's one writer. The first change after
 // a quiet spell leaves at once; those that follow closely are merged into the next revision.
 func (r *replica) publish(ctx context.Context) {
+	var ticks <-chan time.Time
 	for first := true; ; first = false {
+		tick := false
 		select {
 		case <-r.store.Changed():
+		case <-ticks:
+			if tick = true; !r.guard.Waiting() {
+				continue
+			}
 		case <-ctx.Done():
 			return
 		}
 		before := r.feed.Stats().Revision
-		r.publishBatch()
+		r.publishBatch(tick)
 		stats := r.feed.Stats()
 		if first {
+			r.awaitHolds(ctx)
+			ticks = time.Tick(guardTick)
 			r.log.Info("Serving", zap.Int("services", stats.Services))
 			r.streams.Ready()
 			r.server.UpdateHealth()
@@ -37,9 +49,24 @@ func (r *replica) publish(ctx context.Context) {
 	}
 }
 
-func (r *replica) publishBatch() {
-	batch := r.store.Take()
-	defer r.store.Done()
+// withView calls f between two revisions.
+func (r *replica) withView(f func(v *view.View, revision uint64)) {
+	r.publishing.Lock()
+	defer r.publishing.Unlock()
+	f(r.view, r.feed.Stats().Revision)
+}
+
+// publishBatch publishes what has changed in the store, or on a tick what time has changed in the guard.
+func (r *replica) publishBatch(tick bool) {
+	batch := objects.Batch{Versions: r.versions}
+	if !tick {
+		batch = r.store.Take()
+		r.versions = batch.Versions
+		defer r.store.Done()
+	}
+	r.publishing.Lock()
+	defer r.publishing.Unlock()
+	batch, notices := r.guard.Apply(batch, time.Now())
 	outcome := r.view.Apply(batch)
 	// Streams that the revision wakes pass the list on at once.
 	if addresses := r.replicas(); r.streams.SetReplicas(addresses) {
@@ -53,6 +80,9 @@ func (r *replica) publishBatch() {
 	}
 	for _, reason := range objects.Reasons {
 		r.problems.WithLabelValues(string(reason)).Set(float64(r.view.Problems(reason)))
+	}
+	for _, notice := range notices {
+		r.announce(notice)
 	}
 	for _, problem := range outcome.Problems {
 		r.events.Record(events.Event{

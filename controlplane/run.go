@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"net"
 	"slices"
+	"sync"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
@@ -14,9 +16,11 @@ import (
 	eventsclient "k8s.io/client-go/kubernetes/typed/events/v1"
 
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/barrier"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/drain"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/events"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/feed"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/fleet"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/guard"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/inspect"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/manifests"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/membership"
@@ -28,6 +32,7 @@ import (
 	"github.com/switchyard-proxy/switchyard/internal/program"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	"github.com/switchyard-proxy/switchyard/internal/view"
+	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
 // replica is the parts of a running control plane.
@@ -41,7 +46,11 @@ type replica struct {
 	apiAddress string        // empty if it is not known
 	store      *store.Store
 	source     store.Source
+	guard      *guard.Guard
+	// publishing guards the view, and is held until what it has changed is in the feed.
+	publishing sync.Mutex
 	view       *view.View
+	versions   state.Versions // of the last batch
 	feed       *feed.Feed
 	fleet      *fleet.Fleet
 	peers      *fleet.Peers
@@ -63,6 +72,7 @@ func Run(ctx context.Context, config Config) error {
 			}
 		}
 	}()
+	config.EndpointGuard = cmp.Or(config.EndpointGuard, GuardReport)
 	if err := config.check(); err != nil {
 		return err
 	}
@@ -101,6 +111,9 @@ func Run(ctx context.Context, config Config) error {
 	})
 	start(ctx, r.streams.Pace)
 	start(ctx, r.peers.Rebalance)
+	if config.EndpointGuard != GuardOff {
+		start(ctx, r.shareHolds)
+	}
 	start(serving, r.source.Run)
 	start(serving, r.publish)
 	start(serving, r.events.Run)
@@ -159,21 +172,32 @@ func newReplica(config Config, spawn fleet.Spawn) (*replica, error) {
 	r.view = view.New(config.viewOptions(servers))
 	r.events = events.NewRecorder(eventsClient, config.Name, r.log)
 	r.fleet = fleet.New(config.Name, func() bool { return r.source.ContactAge() > store.StaleAfter }, r.registry)
+	r.peers = fleet.NewPeers(r.fleet, r.status, r.security.peerDialOptions, spawn)
+	r.guard = guard.New(guard.Mode(config.EndpointGuard), r.peers.LastHeard)
+	drains := drain.New(drain.Options{
+		WithView: r.withView, Fleet: r.fleet, Peers: r.peers, Round: func() time.Duration { return r.streams.Round() }, Spawn: spawn,
+	})
 	r.streams = streams.New(streams.Options{
-		Replica: config.Name, Source: r.source, Store: r.store, Feed: r.feed, Fleet: r.fleet, Events: r.events, Guard: r.security.guard,
+		Replica: config.Name, Source: r.source, Store: r.store, Feed: r.feed, Fleet: r.fleet, Drains: drains, Events: r.events, Guard: r.security.guard,
 		Spawn: spawn, MaxStreams: config.MaxStreams, MaxStreamAge: config.MaxStreamAge, Cores: config.Cores, Log: r.log, Metrics: r.registry,
 	})
 	if config.StartupTaint != "" {
 		r.taints = startup.NewTaints(config.StartupTaint, r.api.Client.CoreV1().Nodes(), r.fleet, r.streams.Stale, r.log)
 	}
-	r.peers = fleet.NewPeers(r.fleet, r.streams.Status, r.security.peerDialOptions, spawn)
 	r.inspect = &inspect.Service{
-		Replica: config.Name, Store: r.store, Feed: r.feed, Fleet: r.fleet, Peers: r.peers, Streams: r.streams,
-		Barrier: &barrier.Service{Source: r.source, Store: r.store, Fleet: r.fleet, Peers: r.peers, CheckReady: r.streams.CheckReady},
+		Replica: config.Name, Store: r.store, Feed: r.feed, Fleet: r.fleet, Peers: r.peers, Streams: r.streams, Drains: drains, Guard: r.guard,
+		Barrier: &barrier.Service{Source: r.source, Store: r.store, Fleet: r.fleet, Peers: r.peers, Drains: drains, Held: r.enforcedHold, CheckReady: r.streams.CheckReady},
 	}
 	r.server = server.New(r.streams, r.inspect, r.security.guard, r.security.serverOptions...)
 	r.registerMetrics()
+	r.registerGuardMetrics()
 	return r, nil
+}
+
+func (r *replica) status() *pb.ReplicaStatus {
+	status := r.streams.Status()
+	status.Guard = r.guard.Status(time.Now())
+	return status
 }
 
 // bootstrap lets agents find this replica while its pod has no IP, until ctx ends.

@@ -20,6 +20,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/drain"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/modes"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	"github.com/switchyard-proxy/switchyard/internal/trust"
@@ -125,6 +126,11 @@ type Config struct {
 	// RepairDrift has the agent look for changes that others make to its rules, and undo them.
 	RepairDrift bool
 
+	// DrainPort, if set, is the port at which pods' preStop hooks are held until no node
+	// sends to them, for at most DrainTimeout.
+	DrainPort    uint16
+	DrainTimeout time.Duration
+
 	IPTables  IPTablesConfig
 	IPVS      IPVSConfig
 	Conntrack ConntrackConfig
@@ -194,6 +200,7 @@ func DefaultConfig() Config {
 		DetectLocal:         ClusterCIDR,
 		SyncPeriod:          30 * time.Second,
 		RepairDrift:         true,
+		DrainTimeout:        15 * time.Second,
 		IPTables:            IPTablesConfig{Variant: "auto", LocalhostNodePorts: true},
 		IPVS:                IPVSConfig{DrainTimeout: 15 * time.Minute},
 		Conntrack:           ConntrackConfig{MaxPerCore: 32768, Min: 131072, TCPEstablishedTimeout: 24 * time.Hour, TCPCloseWaitTimeout: time.Hour},
@@ -232,6 +239,8 @@ func (c *Config) Check() error {
 		return errors.New("the --conntrack-* sizes and timeouts cannot be negative")
 	case min(c.IPVS.TCPTimeout, c.IPVS.TCPFinTimeout, c.IPVS.UDPTimeout, c.IPVS.DrainTimeout) < 0:
 		return errors.New("the --ipvs-* timeouts cannot be negative")
+	case c.DrainPort != 0 && (c.DrainTimeout <= 0 || c.DrainTimeout > drain.MaxHold):
+		return fmt.Errorf("--drain-timeout is %s, and must be above zero and at most %s", c.DrainTimeout, drain.MaxHold)
 	case c.StateDir == "":
 		return errors.New("--state-dir is empty")
 	}

@@ -9,6 +9,7 @@ import (
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/checkpoint"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/conntrack"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/desired"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/drain"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/health"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/host"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/httpserver"
@@ -65,11 +66,18 @@ func (a *agent) forward(ctx context.Context) error {
 		reconciler := reconcile.New(desiredState, reconcile.Options{
 			Family: f.Family, Backend: f.Backend, Traits: a.mode.Traits, IgnoreExternalIPs: a.IgnoreExternalIPs,
 			NodeSource: nodeinfo.NewSource(a.nodeSettings(backends.Unsupported), f.Log), Flows: flows, HealthPorts: ports, KubeProxyRunning: a.kubeProxy.Running,
-			SyncPeriod: a.SyncPeriod, MinSyncPeriod: a.MinSyncPeriod, RepairDrift: a.RepairDrift, Log: f.Log, Metrics: f.Metrics,
+			SyncPeriod: a.SyncPeriod, MinSyncPeriod: a.MinSyncPeriod, RepairDrift: a.RepairDrift, DrainPort: a.DrainPort, Log: f.Log, Metrics: f.Metrics,
 		})
 		families = append(families, family{f, reconciler, flows})
 		takenOver = append(takenOver, takeover.Family{Family: f.Family, BetweenSyncs: reconciler.BetweenSyncs, RulesRemoved: flows.SuspectAll})
 		reporter.Reconcilers, reporter.HealthPorts = append(reporter.Reconcilers, reconciler), append(reporter.HealthPorts, ports)
+	}
+	var hook *drain.Hook
+	if a.DrainPort != 0 {
+		hook = drain.NewHook(drain.Options{
+			Port: a.DrainPort, Timeout: a.DrainTimeout, IsHost: host.IsLocal, FaultChanged: a.reportDue.Raise, Log: a.Logger, Metrics: a.registry,
+		})
+		streamOptions.Drains, reporter.Hook = hook, hook
 	}
 	client := stream.New(desiredState, reporter, streamOptions)
 	reporter.Examiner = a.examiner(desiredState, client)
@@ -91,6 +99,9 @@ func (a *agent) forward(ctx context.Context) error {
 	for _, f := range families {
 		group.Go(func() error { return f.reconciler.Run(ctx) })
 		group.Go(func() error { return f.flows.Run(ctx) })
+		if hook != nil {
+			start(func() { hook.Serve(ctx, f.Settings.Family) })
+		}
 		start(func() {
 			select {
 			case <-f.reconciler.FirstWrite():

@@ -62,6 +62,8 @@ func (o *options) addTo(f *pflag.FlagSet) {
 	f.BoolVar(&a.Insecure, "insecure", false, "Use no TLS and no authentication. For labs only.")
 	f.StringVar(&a.StateDir, "state-dir", a.StateDir, "The folder for the checkpoint, from which a rebooted node forwards until it reaches a replica.")
 	f.StringVar(&a.StatusAddress, "status-bind-address", "", "A further HOST:PORT for /readyz, /metrics and a /healthz that says only that the agent runs, which works while kube-proxy holds the usual ports.")
+	f.Uint16Var(&a.DrainPort, "drain-port", 0, "The port at which pods' preStop hooks can ask for /drain, which answers once no node sends to the pod. Off by default; 10283 is usual.")
+	f.DurationVar(&a.DrainTimeout, "drain-timeout", a.DrainTimeout, "The longest that /drain waits for the nodes.")
 	f.BoolVar(&a.RepairDrift, "repair-drift", a.RepairDrift, "Look for changes that others make to the agent's rules, and undo them.")
 	f.DurationVar(&a.IPVS.DrainTimeout, "ipvs-drain-timeout", a.IPVS.DrainTimeout,
 		"When this agent's mode replaces IPVS, kube-proxy's or its own, how long open connections get to end there; 0 breaks them at once.")

@@ -48,6 +48,8 @@ func main() {
 	flags.StringVar(&config.Service, "service", config.Service, "The replicas' own Service, as NAMESPACE/NAME.")
 	flags.StringVar(&config.AgentNodeSelector, "agent-node-selector", config.AgentNodeSelector, "A label selector for the Nodes that should run an agent.")
 	flags.StringVar(&config.StartupTaint, "startup-taint", "", "The key of a taint to remove from each Node once its agent has the current view in the kernel.")
+	flags.StringVar((*string)(&config.EndpointGuard), "endpoint-guard", string(config.EndpointGuard),
+		"What to do when a kubelet is lost and its node is not, or a Service's slices vanish: hold the endpoints for a time, report only, or off.")
 	flags.IntVar(&config.MaxStreams, "max-streams", config.MaxStreams, "The number of agents beyond which this replica refuses more.")
 	flags.DurationVar(&config.MaxStreamAge, "max-stream-age", config.MaxStreamAge, "The longest that an agent stays before it picks a replica again.")
 	flags.IntVar(&config.Cores, "cores", config.Cores, "How many cores this replica has been given; under churn it uses about 0.6 of each. By default $CPU_REQUEST, or else all.")

@@ -26,6 +26,8 @@ controlPlane:
   # The key of a taint that new nodes register with. A replica removes it once the node has
   # its rules. Setting it gives the replicas the right to patch Nodes.
   startupTaint: ""
+  # What to do when Kubernetes seems wrong about endpoints: report, hold or "off".
+  endpointGuard: report
   nodeSelector: {}
   # A new node may not become ready until Services work on it. A replica leaves a node
   # that is not ready or unreachable after 60 s, unless an entry here has that
@@ -70,6 +72,17 @@ agent:
   resources:
     requests: {cpu: 50m, memory: 64Mi}
   extraArgs: []
+
+drain:
+  # The port at which agents hold pods' preStop hooks, such as 10283; 0 for none.
+  port: 0
+  # The longest that a hook waits for the nodes.
+  timeout: 15s
+  # Add the hook to new pods in namespaces with the label switchyard/drain=on. The
+  # cluster must serve MutatingAdmissionPolicy.
+  inject: false
+  # The least time for which an added hook holds its pod, for an ingress that dials pods itself.
+  minHold: 0s
 
 cleanup:
   # Remove a node's rules only once a running kube-proxy has written its own. Turn

@@ -45,7 +45,7 @@ func TestBadArgumentsAreNamed(t *testing.T) {
 		"status --wait --ca-file=/not/there":         "reading --ca-file",
 		"status --wait --ca-file=/dev/null":          "must be PEM",
 		"snapshot":                                   "name a node",
-		"wait":                                       "usage: switchyard wait service/NAME",
+		"wait":                                       "usage: switchyard wait (service/NAME",
 		"wait deployment/web":                        "is not a Service",
 		"wait service/web --timeout=2h":              "at most 1h",
 		"explain service/web":                        "--node",
@@ -60,9 +60,9 @@ func TestBadArgumentsAreNamed(t *testing.T) {
 
 func TestItWorksAsAKubectlPlugin(t *testing.T) {
 	for line, want := range map[string]string{
-		"/bin/kubectl-switchyard wait --help":               "kubectl switchyard wait service/NAME",
+		"/bin/kubectl-switchyard wait --help":               "kubectl switchyard wait (service/NAME",
 		"/bin/kubectl_complete-switchyard status --state n": "no-agent\n",
-		"Kubectl-Switchyard.EXE wait --help":                "kubectl switchyard wait service/NAME",
+		"Kubectl-Switchyard.EXE wait --help":                "kubectl switchyard wait (service/NAME",
 		"kubectl_complete-switchyard.exe status --state n":  "no-agent\n",
 		"/bin/kubectl-switchyard version":                   "switchyard ",
 	} {

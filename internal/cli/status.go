@@ -37,6 +37,7 @@ func (t *Tool) statusCommand() *cobra.Command {
 worst first. With a NODE, show that node and all that its agent complains of.
 
 The exit status is 2 if a replica is not serving or a selected node needs attention.
+If no node is selected, so it is while endpoints are held or many Services have lost theirs.
 
 With --wait, it first waits until all is well, even if nothing runs yet. When the
 time runs out, the exit status is 2, or 1 if there has been no answer.`,

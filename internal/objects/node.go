@@ -15,10 +15,15 @@ const taintScaleDown = "ToBeDeletedByClusterAutoscaler"
 
 // NewNode converts a Node. The selector picks the Nodes that should run an agent.
 func NewNode(object *corev1.Node, agents labels.Selector) *Node {
-	n := &Node{WantsAgent: agents.Matches(labels.Set(object.Labels))}
+	n := &Node{WantsAgent: agents.Matches(labels.Set(object.Labels)), Unguarded: unguarded(object.Labels)}
 	n.Name, n.Zone = object.Name, object.Labels[corev1.LabelTopologyZone]
 	for _, taint := range object.Spec.Taints {
 		n.Taints = append(n.Taints, taint.Key)
+	}
+	for _, condition := range object.Status.Conditions {
+		if condition.Type == corev1.NodeReady {
+			n.Ready = condition.Status
+		}
 	}
 	n.Eligible = object.DeletionTimestamp == nil && !slices.Contains(n.Taints, taintScaleDown)
 	if n.PodCIDRs = parsePrefixes(object.Spec.PodCIDRs); len(n.PodCIDRs) == 0 {

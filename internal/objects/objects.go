@@ -9,6 +9,7 @@ import (
 	"slices"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/switchyard-proxy/switchyard/internal/state"
@@ -22,7 +23,17 @@ type Service struct {
 	// Spec lacks Conflicts and HostIPs. They depend on other objects, so package view adds them.
 	Spec     state.Spec
 	Problems []Problem
+	// WantsSlices says that it has a selector and is not being deleted, so the
+	// EndpointSlice controller leaves it a slice in each family.
+	WantsSlices bool
+	// Unguarded says that it has the label that ends holds.
+	Unguarded bool
 }
+
+// GuardLabel, with the value "off" on a Service or a Node, keeps its endpoints from being held.
+const GuardLabel = "switchyard/endpoint-guard"
+
+func unguarded(labels map[string]string) bool { return labels[GuardLabel] == "off" }
 
 // Problem is something about a Service that its owner should be told.
 type Problem struct {
@@ -65,6 +76,7 @@ type SlicePort struct {
 type Endpoint struct {
 	Addr                        netip.Addr
 	Node                        string
+	Pod                         string // its name; empty if the slice gives none
 	Ready, Serving, Terminating bool
 	ForZones, ForNodes          []string
 }
@@ -72,9 +84,12 @@ type Endpoint struct {
 // Draining reports whether the endpoint is a last resort for new connections.
 func (e *Endpoint) Draining() bool { return e.Serving && e.Terminating }
 
+// Usable reports whether the endpoint can get new connections at all.
+func (e *Endpoint) Usable() bool { return e.Ready || e.Draining() }
+
 // Equal reports whether both are the same in every field.
 func (e *Endpoint) Equal(other *Endpoint) bool {
-	return e.Addr == other.Addr && e.Node == other.Node &&
+	return e.Addr == other.Addr && e.Node == other.Node && e.Pod == other.Pod &&
 		e.Ready == other.Ready && e.Serving == other.Serving && e.Terminating == other.Terminating &&
 		slices.Equal(e.ForZones, other.ForZones) && slices.Equal(e.ForNodes, other.ForNodes)
 }
@@ -88,6 +103,12 @@ type Node struct {
 	WantsAgent bool
 	// Taints are the keys of its taints, in their order.
 	Taints []string
+	// Ready is the status of that condition, and empty if there is none.
+	Ready corev1.ConditionStatus
+	// ReadySince is the first resource version at which that status was seen. The store sets it.
+	ReadySince uint64
+	// Unguarded says that it has the label that ends holds.
+	Unguarded bool
 }
 
 // ServiceCIDR is a ServiceCIDR.
@@ -101,6 +122,9 @@ type Batch struct {
 	Slices       map[state.Name]*Slice
 	Nodes        map[string]*Node
 	ServiceCIDRs map[string]*ServiceCIDR
+	// SliceVersions has the resource version of each slice whose change came by itself.
+	// It lacks those from a listing, which does not show when each change was made.
+	SliceVersions map[state.Name]uint64
 	// Triggers has, by Service, the times of the events behind its slices' changes.
 	Triggers map[state.Name][]time.Time
 	// Versions are the lowest resource versions known to give the objects as they now are.

@@ -83,7 +83,7 @@ spec: {podCIDRs: ["fd10::/64", 10.1.0.0/24], unschedulable: true}
 status:
   addresses: [{type: ExternalIP, address: 1.1.1.1}, {type: Hostname, address: host}, {type: InternalIP, address: "fd00::5"}, {type: InternalIP, address: 10.0.0.5}]`)
 	node.Name = "n"
-	if got, want := fmt.Sprint(*NewNode(node, labels.Everything())), "{{n east [fd00::5 10.0.0.5] [fd10::/64 10.1.0.0/24] true} [fd00::5 10.0.0.5 1.1.1.1] true []}"; got != want {
+	if got, want := fmt.Sprint(*NewNode(node, labels.Everything())), "{{n east [fd00::5 10.0.0.5] [fd10::/64 10.1.0.0/24] true} [fd00::5 10.0.0.5 1.1.1.1] true []  0 false}"; got != want {
 		t.Errorf("got  %s\nwant %s", got, want)
 	}
 	node.Spec.Taints = []corev1.Taint{{Key: taintScaleDown}}

@@ -41,6 +41,9 @@ func NewService(object *corev1.Service) *Service {
 		Name:    state.NewName(object.Namespace, object.Name),
 		UID:     object.UID,
 		Created: object.CreationTimestamp.Unix(),
+
+		WantsSlices: len(spec.Selector) > 0 && object.DeletionTimestamp == nil,
+		Unguarded:   unguarded(object.Labels),
 	}
 	s.readPolicies(spec)
 	for _, port := range spec.Ports {

@@ -53,6 +53,9 @@ func newEndpoint(object *discoveryv1.Endpoint) (e Endpoint, ok bool) {
 		Serving:     ptr.Deref(object.Conditions.Serving, true),
 		Terminating: ptr.Deref(object.Conditions.Terminating, false),
 	}
+	if target := object.TargetRef; target != nil && target.Kind == "Pod" {
+		e.Pod = target.Name
+	}
 	if hints := object.Hints; hints != nil {
 		for _, zone := range hints.ForZones {
 			e.ForZones = append(e.ForZones, zone.Name)

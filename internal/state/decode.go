@@ -30,7 +30,7 @@ func DecodeSpec(record Record) (Spec, error) {
 		HealthCheckPort: d.port(r.GetHealthCheckNodePort()),
 	}
 	for _, p := range r.GetPorts() {
-		if protocol, known := protocolFromProto(p.GetProtocol()); known {
+		if protocol, known := ProtocolFromProto(p.GetProtocol()); known {
 			spec.Ports = append(spec.Ports, PortSpec{p.GetName(), protocol, d.port(p.GetPort()), d.port(p.GetNodePort())})
 		}
 	}
@@ -45,7 +45,7 @@ func DecodeSpec(record Record) (Spec, error) {
 		})
 	}
 	for _, s := range r.GetWithheld() {
-		if protocol, known := protocolFromProto(s.GetProtocol()); known {
+		if protocol, known := ProtocolFromProto(s.GetProtocol()); known {
 			spec.Conflicts = append(spec.Conflicts, Socket{d.addr(s.GetAddress()), protocol, d.port(s.GetPort())})
 		}
 	}

@@ -7,4 +7,7 @@ package state
 
 // Capability is the protocol level of this build. It rises whenever the
 // protocol gains something that the other side must know about.
-const Capability = 1
+const Capability = 2
+
+// DrainCapability is the level from which a replica answers for pods that are draining.
+const DrainCapability = 2

@@ -57,6 +57,11 @@ func (f Family) Unspecified() netip.Addr {
 	return [...]netip.Addr{IPv4: netip.IPv4Unspecified(), IPv6: netip.IPv6Unspecified()}[f]
 }
 
+// Loopback returns the family's usual loopback address.
+func (f Family) Loopback() netip.Addr {
+	return [...]netip.Addr{IPv4: netip.AddrFrom4([4]byte{127, 0, 0, 1}), IPv6: netip.IPv6Loopback()}[f]
+}
+
 func (f Family) String() string { return [...]string{IPv4: "IPv4", IPv6: "IPv6"}[f] }
 
 // Protocol is a transport protocol. Its value is the IP protocol number.
@@ -80,7 +85,8 @@ func (p Protocol) String() string { return cmp.Or(protocols[p].name, strconv.Ito
 // Proto returns the protocol's wire form.
 func (p Protocol) Proto() pb.Protocol { return protocols[p].wire }
 
-func protocolFromProto(p pb.Protocol) (_ Protocol, known bool) {
+// ProtocolFromProto reads the wire form.
+func ProtocolFromProto(p pb.Protocol) (_ Protocol, known bool) {
 	for _, protocol := range [...]Protocol{TCP, UDP, SCTP} {
 		if protocol.Proto() == p {
 			return protocol, true

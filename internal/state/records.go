@@ -49,6 +49,7 @@ const (
 	RoleCluster      = pb.Role_ROLE_CLUSTER
 	RoleLocal        = pb.Role_ROLE_LOCAL
 	RoleStillServing = pb.Role_ROLE_LINGERING
+	RoleIdle         = pb.Role_ROLE_IDLE
 )
 
 // Endpoint is one endpoint of one Service port, in one role.

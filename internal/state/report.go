@@ -13,6 +13,9 @@ const (
 	MaxTextBytes = 512
 )
 
+// MaxDraining bounds the pods of one node that wait in their preStop hooks at once.
+const MaxDraining = 1000
+
 // ReportText makes text fit into a report.
 func ReportText(text string) string {
 	return strings.ToValidUTF8(text[:min(len(text), MaxTextBytes)], "")

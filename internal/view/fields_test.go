@@ -61,8 +61,11 @@ func (c cluster) digests() map[LayerID]state.Digest {
 }
 
 func TestEveryFieldOfAnObjectReachesAView(t *testing.T) {
-	// These are for Events, the fleet's status or the startup taint, or only break ties.
-	notForAgents := []string{".Service.UID", ".Service.Created", ".Service.Problems", ".Slice.Name", ".Node.WantsAgent", ".Node.Taints"}
+	// These are for Events, the fleet's status, the startup taint or the guard, or only break ties.
+	notForAgents := []string{
+		".Service.UID", ".Service.Created", ".Service.Problems", ".Service.WantsSlices", ".Service.Unguarded", ".Slice.Name", ".Slice.Endpoints[0].Pod",
+		".Node.WantsAgent", ".Node.Taints", ".Node.Ready", ".Node.ReadySince", ".Node.Unguarded",
+	}
 	before, reaches := exampleCluster().digests(), map[string]bool{}
 	for path, changed := range vary.Each(exampleCluster) {
 		if kind, rest, _ := strings.Cut(path[1:], "."); kind == "Ready" || kind == "Draining" {
@@ -71,7 +74,7 @@ func TestEveryFieldOfAnObjectReachesAView(t *testing.T) {
 		reaches[path] = reaches[path] || !maps.Equal(before, changed.digests())
 	}
 	for path, reached := range reaches {
-		if field, _, _ := strings.Cut(path, "["); reached == slices.Contains(notForAgents, field) {
+		if field, _, _ := strings.Cut(path, "["); reached == (slices.Contains(notForAgents, field) || slices.Contains(notForAgents, path)) {
 			t.Errorf("a change of %s changes a view: got %t, want %t", path, reached, !reached)
 		}
 	}

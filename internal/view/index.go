@@ -19,9 +19,7 @@ const indexFrom = 200
 type index struct {
 	slices   []*objects.Slice // as they were last selected from
 	censuses []census
-	// These have one item for each copy of an endpoint.
-	slicesWith map[netip.Addr][]state.Name
-	onNode     map[string][]netip.Addr
+	addressIndex
 }
 
 // newIndex returns nil for a small Service.
@@ -33,11 +31,9 @@ func newIndex(sorted []*objects.Slice, censuses []census) *index {
 	if count < indexFrom {
 		return nil
 	}
-	x := &index{slices.Clone(sorted), censuses, make(map[netip.Addr][]state.Name, count), map[string][]netip.Addr{}}
+	x := &index{slices.Clone(sorted), censuses, newAddressIndex(count)}
 	for _, slice := range sorted {
-		for i := range slice.Endpoints {
-			x.add(endpointCopy{slice.Name, &slice.Endpoints[i]})
-		}
+		x.replace(nil, slice)
 	}
 	return x
 }
@@ -46,20 +42,6 @@ func newIndex(sorted []*objects.Slice, censuses []census) *index {
 type endpointCopy struct {
 	slice state.Name
 	*objects.Endpoint
-}
-
-func (x *index) add(c endpointCopy) {
-	x.slicesWith[c.Addr] = append(x.slicesWith[c.Addr], c.slice)
-	if c.Node != "" {
-		x.onNode[c.Node] = append(x.onNode[c.Node], c.Addr)
-	}
-}
-
-func (x *index) remove(c endpointCopy) {
-	removeOne(x.slicesWith, c.Addr, c.slice)
-	if c.Node != "" {
-		removeOne(x.onNode, c.Node, c.Addr)
-	}
 }
 
 func removeOne[K, V comparable](lists map[K][]V, key K, value V) {

@@ -126,9 +126,12 @@ func zoneHints(c candidate) []string { return c.ForZones }
 func nodeHints(c candidate) []string { return c.ForNodes }
 
 func (s selection) add(layer LayerID, p *pool, c candidate, role state.Role) {
-	s[layer] = append(s[layer], state.Endpoint{
-		PortName: p.port.Name, Role: role, Target: c.target(), Draining: !c.Ready && role != state.RoleStillServing, Unplaced: c.Node == "",
-	}.Encode())
+	s[layer] = append(s[layer], c.record(p.port.Name, role))
+}
+
+func (c candidate) record(portName string, role state.Role) state.Record {
+	takesTraffic := role == state.RoleCluster || role == state.RoleLocal
+	return state.Endpoint{PortName: portName, Role: role, Target: c.target(), Draining: !c.Ready && takesTraffic, Unplaced: c.Node == ""}.Encode()
 }
 
 // addCluster selects the ready endpoints, or failing that the draining ones.
@@ -143,7 +146,7 @@ func (s selection) addCluster(p *pool, anyReady bool) {
 	}
 }
 
-// addLocal does the same for each node, among its own endpoints.
+// addLocal does the same for each node, among its own endpoints. It names the rest as idle.
 func (s selection) addLocal(p *pool) {
 	var draining []candidate
 	for _, c := range p.candidates {
@@ -153,6 +156,8 @@ func (s selection) addLocal(p *pool) {
 			s.add(LayerID{state.Own, c.Node}, p, c, state.RoleLocal)
 		case c.Draining():
 			draining = append(draining, c)
+		default:
+			s.add(LayerID{state.Own, c.Node}, p, c, state.RoleIdle)
 		}
 	}
 	if len(draining) == 0 {
@@ -163,9 +168,11 @@ func (s selection) addLocal(p *pool) {
 		hasReady[c.Node] = hasReady[c.Node] || c.Ready
 	}
 	for _, c := range draining {
-		if !hasReady[c.Node] {
-			s.add(LayerID{state.Own, c.Node}, p, c, state.RoleLocal)
+		role := state.RoleLocal
+		if hasReady[c.Node] {
+			role = state.RoleIdle
 		}
+		s.add(LayerID{state.Own, c.Node}, p, c, role)
 	}
 }
 

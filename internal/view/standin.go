@@ -100,7 +100,7 @@ func (v *View) serves(name state.Name, socket state.Socket) bool {
 		s.served = map[state.Socket]bool{}
 		used, _ := withinLimits(s.object, s.slices)
 		for _, p := range gather(s.object, used) {
-			if slices.ContainsFunc(p.candidates, func(c candidate) bool { return c.Ready || c.Draining() }) {
+			if slices.ContainsFunc(p.candidates, func(c candidate) bool { return c.Usable() }) {
 				for f := range addressesOf(s.object, p.family).Frontends(p.port) {
 					s.served[f.Socket] = true
 				}

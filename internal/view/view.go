@@ -68,6 +68,7 @@ type View struct {
 	claims     claims
 	dirty      map[state.Name]bool // to be recomputed before Apply returns
 	problems   map[objects.Reason]int
+	addresses  *addressIndex // nil until it is first needed
 }
 
 // service exists while a Service or a slice has its name.
@@ -144,7 +145,18 @@ func (v *View) slicesOf(name state.Name) []*objects.Slice {
 	return nil
 }
 
+// slice returns nil if there is none of that name.
+func (v *View) slice(name state.Name) *objects.Slice {
+	if owner, known := v.sliceOwner[name]; known {
+		return findSlice(v.services[owner].slices, name)
+	}
+	return nil
+}
+
 func (v *View) putSlice(name state.Name, slice *objects.Slice) {
+	if v.addresses != nil {
+		v.addresses.replace(v.slice(name), slice)
+	}
 	if owner, known := v.sliceOwner[name]; known {
 		s := v.touch(owner)
 		i, _ := slices.BinarySearchFunc(s.slices, name, byName)

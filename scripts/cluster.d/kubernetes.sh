@@ -125,17 +125,40 @@ install_switchyard() {
 	[[ -d $state/node2 ]] || replicas=1
 	say "installing Switchyard with Helm"
 	run helm install switchyard "$root/deploy/chart" --namespace=kube-system --set="apiServer=https://$api_server" \
-		--set=image.registry=localhost,image.tag=dev,image.pullPolicy=Never,controlPlane.replicas=$replicas \
+		--set=image.registry=localhost,image.tag=dev,image.pullPolicy=Never,controlPlane.replicas=$replicas,drain.port=10283 \
 		--set=agent.config.mode=nftables,agent.config.clusterCIDR=10.244.0.0/16,agent.config.conntrack.maxPerCore=0 >/dev/null
 	run switchyard status --wait=$((5 * ${CLUSTER_SLOWDOWN:-1}))m
 }
 
 request_through_service() {
 	local url
-	run kubectl create deployment web --image=localhost/switchyard-workload:dev --replicas=2 --port=8080 -- workload serve >/dev/null
+	run kubectl apply --filename=- >/dev/null <<-END
+		---
+		{apiVersion: apps/v1, kind: Deployment, metadata: {name: web}, spec: {
+		  replicas: 2, selector: {matchLabels: {app: web}}, template: {metadata: {labels: {app: web}}, spec: {containers: [{
+		    name: web, image: "localhost/switchyard-workload:dev", command: [workload, serve],
+		    readinessProbe: {tcpSocket: {port: 8080}, periodSeconds: 1}, lifecycle: {preStop: {httpGet: {port: 10283, path: /drain}}}}]}}}}
+	END
 	run kubectl expose deployment web --port=80 --target-port=8080 >/dev/null
 	url=http://$(run kubectl get service web --output='jsonpath={.spec.clusterIP}')
 	within 120 on node1 curl --fail --silent --show-error --max-time 5 "$url"
 	echo
 	echo "From node1, the Service web at $url is answered by the pod $(on node1 curl --fail --silent "$url")."
+	roll_under_load "$url"
+}
+
+# roll_under_load URL shows the drain hook. The servers die at once on SIGTERM.
+roll_under_load() {
+	local old
+	run kubectl rollout status deployment web >/dev/null
+	old=$(run kubectl get pods --selector=app=web --output=name)
+	# shellcheck disable=SC2016 # the node's shell expands it
+	on node1 sh -c 'until [ -e /run/rolled ]; do curl --silent --max-time 5 --output /dev/null --write-out "%{http_code}\n" "$0"; done; true' "$1" >"$state/answers" &
+	run kubectl rollout restart deployment web >/dev/null
+	# shellcheck disable=SC2086 # a list of pods
+	run kubectl wait --for=delete --timeout=$((3 * ${CLUSTER_SLOWDOWN:-1}))m $old >/dev/null
+	on node1 touch /run/rolled
+	wait $!
+	echo "A rolling update with the drain hook and no sleep lost $(grep -cv 200 "$state/answers" || true) of $(wc -l <"$state/answers") requests. The agents held the old pods like this:"
+	run kubectl --namespace=kube-system logs --selector=app.kubernetes.io/component=agent --container=agent --tail=-1 | grep -o 'Letting a pod stop.*'
 }

@@ -44,12 +44,15 @@ func render(t *testing.T, values string, flags ...string) (string, error) {
 
 func TestValuesReachTheObjects(t *testing.T) {
 	for values, wants := range map[string][]string{
-		"agent.nodeSelector.pool=blue": {"--agent-node-selector=kubernetes.io/os=linux,pool=blue,switchyard/cleanup!=true", "pool: blue"},
-		"controlPlane.tlsSecret=mine":  {"--tls-cert-file=", `secretName: "mine"`},
-		"agent.statusPort=20000":       {"--status-bind-address=127.0.0.1:20000", "--control-plane-service=net/switchyard", "--service=net/switchyard"},
-		"monitoring.podMonitors=true":  {"kind: PodMonitor", "--status-bind-address=[$(NODE_IP)]:"},
-		"monitoring.alerts=true":       {"kind: PrometheusRule", "{{ $labels.instance }}"},
-		"monitoring.dashboard=true":    {`"grafana_dashboard":"1"`, `"title": "Switchyard"`},
+		"agent.nodeSelector.pool=blue":     {"--agent-node-selector=kubernetes.io/os=linux,pool=blue,switchyard/cleanup!=true", "pool: blue"},
+		"controlPlane.tlsSecret=mine":      {"--tls-cert-file=", `secretName: "mine"`},
+		"agent.statusPort=20000":           {"--status-bind-address=127.0.0.1:20000", "--control-plane-service=net/switchyard", "--service=net/switchyard"},
+		"drain.port=10283":                 {"--drain-port=10283", "--drain-timeout=15s"},
+		"controlPlane.endpointGuard=hold":  {"--endpoint-guard=hold"},
+		"controlPlane.endpointGuard=false": {"--endpoint-guard=off"},
+		"monitoring.podMonitors=true":      {"kind: PodMonitor", "--status-bind-address=[$(NODE_IP)]:"},
+		"monitoring.alerts=true":           {"kind: PrometheusRule", "{{ $labels.instance }}"},
+		"monitoring.dashboard=true":        {`"grafana_dashboard":"1"`, `"title": "Switchyard"`},
 
 		"apiServer=https://[2001:db8::1]:6443/path":   {"--master=https://[2001:db8::1]:6443/path"},
 		"apiServer=https://kubernetes.corp.test":      {"--master=https://kubernetes.corp.test"},
@@ -74,6 +77,10 @@ func TestBadValuesAreNamed(t *testing.T) {
 		"apiServer=192.0.2.1:6443":                 "apiServer",
 		"agent.mode=nftables":                      "mode",
 		"agent.config.mode=userspace":              "mode",
+		"controlPlane.endpointGuard=on":            "endpointGuard",
+		"drain.timeout=15":                         "timeout",
+		"drain.inject=true":                        "drain.port",
+		"drain.inject=true,drain.port=10283":       "MutatingAdmissionPolicy",
 		"controlPlane.replicas=0":                  "replicas",
 
 		"apiServer=https://Kubernetes.Default.:443":    "kubernetes Service",

@@ -32,7 +32,7 @@ type rule struct {
 var rules = []rule{
 	{
 		name:     "the control plane's core uses no API client",
-		packages: "internal/objects controlplane/internal/store controlplane/internal/manifests internal/view controlplane/internal/feed controlplane/internal/fleet controlplane/internal/explain controlplane/internal/barrier",
+		packages: "internal/objects controlplane/internal/store controlplane/internal/manifests internal/view controlplane/internal/feed controlplane/internal/fleet controlplane/internal/explain controlplane/internal/barrier controlplane/internal/drain controlplane/internal/guard",
 		mustNot:  "k8s.io/client-go/...",
 	},
 	{

@@ -42,6 +42,11 @@ func (s *Service) Confirm(ctx context.Context, request *pb.ConfirmRequest, send 
 	if err := s.Source.WaitObserved(ctx, readFromProto(request)); err != nil {
 		return status.FromContextError(err).Err()
 	}
+	for s.Held(state.Name(request.GetService())) != nil {
+		if !pause.For(ctx, newStreamsPeriod) {
+			return status.FromContextError(ctx.Err()).Err()
+		}
+	}
 
 	outcomes, asked := make(chan *pb.Straggler, maxNamesPerMessage), map[fleet.Stream]bool{}
 	ticker := time.NewTicker(newStreamsPeriod)

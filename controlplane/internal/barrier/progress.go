@@ -19,6 +19,9 @@ type progress struct {
 	wanted, counted map[string]bool
 	// live has the nodes that some replica has named as its own, which no shadow is.
 	live map[string]bool
+	// With skipDown, down has the nodes that had no live agent at the last look, and skipped those that were dropped for it.
+	skipDown      bool
+	down, skipped map[string]bool
 
 	caughtUp map[string]bool  // by address, for each replica that has answered at all
 	failures map[string]error // by address, of the last call
@@ -28,6 +31,7 @@ func newProgress() *progress {
 	return &progress{
 		expected: map[string]string{}, confirmed: map[string]bool{}, refused: map[string]string{},
 		wanted: map[string]bool{}, counted: map[string]bool{}, live: map[string]bool{}, caughtUp: map[string]bool{}, failures: map[string]error{},
+		skipped: map[string]bool{},
 	}
 }
 
@@ -43,7 +47,7 @@ func (p *progress) add(from update) {
 	p.failures[from.address] = from.err
 	// Another replica may know of a Node that this one has yet to see.
 	for _, node := range from.response.GetAbsent() {
-		if _, known := p.expected[node]; !known {
+		if _, known := p.expected[node]; !known && !p.skipped[node] {
 			p.expected[node] = ownAddress
 		}
 	}
@@ -67,6 +71,31 @@ func (p *progress) dropShadows(fleetStatus fleet.Status) {
 	maps.DeleteFunc(p.expected, func(node, _ string) bool {
 		return !p.live[node] && !p.confirmed[node] && fleetStatus.Node(node).GetState() == pb.NodeState_NODE_STATE_SHADOW
 	})
+}
+
+// dropDown stops waiting for the nodes that are down at two looks in a row. At one, an agent may only be moving.
+func (p *progress) dropDown(fleetStatus fleet.Status) {
+	if !p.skipDown {
+		return
+	}
+	before := p.down
+	p.down = map[string]bool{}
+	for node := range p.expected {
+		if p.down[node] = !p.confirmed[node] && fleet.Down(fleetStatus.Node(node)); p.down[node] && before[node] {
+			p.skipped[node] = true
+			delete(p.expected, node)
+		}
+	}
+}
+
+// countSkipped leaves out the nodes that have come back since.
+func (p *progress) countSkipped() (count int) {
+	for node := range p.skipped {
+		if _, back := p.expected[node]; !back {
+			count++
+		}
+	}
+	return count
 }
 
 // dropDeparted stops waiting for the Nodes that wanted an agent at an earlier call and no

@@ -6,6 +6,8 @@
 // until it has published that state, deletions included, and then puts a question to
 // each of its agents. The question follows the updates on the agent's stream, and the
 // agent answers once they are written. The call ends when every node has answered.
+//
+// It also waits for an IP to be gone from every kernel, with the help of package drain.
 package barrier
 
 import (
@@ -19,8 +21,10 @@ import (
 	"google.golang.org/grpc/status"
 	"k8s.io/apimachinery/pkg/util/validation"
 
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/drain"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/fleet"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/store"
+	"github.com/switchyard-proxy/switchyard/internal/objects"
 	"github.com/switchyard-proxy/switchyard/internal/pause"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
@@ -43,6 +47,9 @@ type Service struct {
 	Store  *store.Store
 	Fleet  *fleet.Fleet
 	Peers  *fleet.Peers
+	Drains *drain.Service
+	// Held returns what keeps a Service from being published as the API has it, or nil.
+	Held func(state.Name) *pb.Hold
 	// CheckReady fails while the replica has no view to serve.
 	CheckReady func() error
 }
@@ -51,8 +58,11 @@ type Service struct {
 func (s *Service) Wait(ctx context.Context, request *pb.WaitRequest) (*pb.WaitResponse, error) {
 	service, timeout := state.Name(request.GetService()), cmp.Or(request.GetTimeout().AsDuration(), defaultWait)
 	namespace, name := service.Split()
+	addr, isAddr := objects.ParseAddr(request.GetEndpoint())
 	switch {
-	case len(validation.IsDNS1123Label(namespace))+len(validation.IsDNS1123Label(name)) > 0:
+	case request.GetEndpoint() != "" && (!isAddr || service != ""):
+		return nil, status.Errorf(codes.InvalidArgument, "the endpoint is %.200q, and must be an IP that is given in place of a Service", request.GetEndpoint())
+	case !isAddr && len(validation.IsDNS1123Label(namespace))+len(validation.IsDNS1123Label(name)) > 0:
 		return nil, status.Errorf(codes.InvalidArgument, "%.200q is not the NAMESPACE/NAME of a Service", service)
 	case timeout < 0 || timeout > maxWait:
 		return nil, status.Errorf(codes.InvalidArgument, "the timeout is %s, and must be at most %s", timeout, maxWait)
@@ -62,11 +72,15 @@ func (s *Service) Wait(ctx context.Context, request *pb.WaitRequest) (*pb.WaitRe
 	}
 	waiting, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
+	if isAddr {
+		return s.waitGone(waiting, addr, request.GetSkipDown()), nil
+	}
 	read, err := s.Source.Read(waiting, service)
 	if err != nil {
 		return nil, status.Error(codes.Unavailable, err.Error())
 	}
 	p := newProgress()
+	p.skipDown = request.GetSkipDown()
 	fleetStatus := s.Peers.Status()
 	for _, node := range fleetStatus.Nodes {
 		p.expected[node.GetName()] = ownAddress
@@ -77,12 +91,15 @@ func (s *Service) Wait(ctx context.Context, request *pb.WaitRequest) (*pb.WaitRe
 	if read.ReadAt == (state.Versions{}) { // manifests have no versions
 		proxied = s.Store.Service(service) != nil
 	}
-	response := &pb.WaitResponse{Done: done, Proxied: proxied, Nodes: uint32(len(p.expected)), Shadows: fleetStatus.Summary.GetShadow()}
+	response := &pb.WaitResponse{
+		Done: done, Proxied: proxied, Nodes: uint32(len(p.expected)), Shadows: fleetStatus.Summary.GetShadow(), Down: uint32(p.countSkipped()),
+	}
 	if !done {
 		s.Peers.Refresh(ctx)
-		response.Stragglers = p.stragglers(s.Peers.Status().Node)
-		response.StragglerCount = uint32(len(response.Stragglers))
-		response.Stragglers = response.Stragglers[:min(len(response.Stragglers), maxStragglers)]
+		if response.Hold = s.Held(service); response.GetHold() == nil {
+			response.Stragglers = p.stragglers(s.Peers.Status().Node)
+		}
+		limitStragglers(response)
 	}
 	return response, nil
 }
@@ -100,6 +117,7 @@ func (s *Service) runBarrier(ctx context.Context, p *progress, request *pb.Confi
 	fleetStatus := s.Peers.Status()
 	p.dropDeparted(s.wantsAgent, fleetStatus)
 	p.dropShadows(fleetStatus)
+	p.dropDown(fleetStatus)
 	for early := true; ; {
 		for _, address := range append(s.Peers.Others(), ownAddress) {
 			if !called[address] {
@@ -115,7 +133,11 @@ func (s *Service) runBarrier(ctx context.Context, p *progress, request *pb.Confi
 				p.dropShadows(fleetStatus)
 			}
 		case <-ticker.C:
+			if p.skipDown {
+				s.Peers.Refresh(ctx)
+			}
 			early, fleetStatus = false, s.Peers.Status()
+			p.dropDown(fleetStatus)
 			p.dropDeparted(s.wantsAgent, fleetStatus)
 			p.dropShadows(fleetStatus)
 		case <-ctx.Done():

@@ -24,6 +24,8 @@ type overview struct {
 	Agents   []tally[agent] `json:"agents"`
 	// Migration is left out unless one is under way.
 	Migration *message `json:"migration,omitempty"`
+	// Guard is left out unless there is a hold or an outage.
+	Guard *message `json:"guard,omitempty"`
 
 	// Zones is left out for a caller that has this layout already.
 	Layout string `json:"layout"`
@@ -56,6 +58,9 @@ func (a *api) overview(r *http.Request, q query) (overview, error) {
 	}
 	if c.migration != nil {
 		o.Migration = &message{c.migration}
+	}
+	if c.guard != nil {
+		o.Guard = &message{c.guard}
 	}
 	if q.Get("layout") != c.layout {
 		o.Zones = c.zones

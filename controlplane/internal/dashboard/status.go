@@ -34,7 +34,8 @@ type fleetStatus struct {
 	layout    string // changes when zones does
 	causes    []tally[cause]
 	agents    []tally[agent]
-	migration *pb.Migration // nil unless one is under way
+	migration *pb.Migration   // nil unless one is under way
+	guard     *pb.GuardStatus // nil if there is no hold and no outage
 }
 
 type zone struct {
@@ -87,6 +88,7 @@ func readStatus(ctx context.Context, inspect pb.InspectServer) (*fleetStatus, er
 		for _, node := range page.GetNodes() {
 			byZone[node.GetZone()] = append(byZone[node.GetZone()], node)
 		}
+		c.guard = page.GetSummary().GetGuard()
 		c.replicas, c.migration, token = page.GetReplicas(), page.GetSummary().GetMigration(), page.GetNextPageToken()
 	}
 	for _, name := range slices.Sorted(maps.Keys(byZone)) {

@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/guard"
 	"github.com/switchyard-proxy/switchyard/internal/objects"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	"github.com/switchyard-proxy/switchyard/internal/view"
@@ -24,7 +25,8 @@ const (
 // Case is one Service on one node.
 type Case struct {
 	Service *objects.Service
-	Slices  []*objects.Slice
+	// Holds has its slices.
+	Holds guard.Holds
 	// Node is nil if there is no such Node.
 	Node *objects.Node
 	View *state.View // of that node
@@ -92,17 +94,22 @@ func (c Case) frontend(service *state.Service, port *state.Port, f state.Fronten
 		// A reading that was cut short may lack settings that the paths depend on.
 		out.Paths = t.paths()
 	}
-	endpoints := view.Endpoints(c.Service, c.Slices, port.Name, family)
+	endpoints, deleted := view.Endpoints(c.Service, c.Holds.Slices, port.Name, family), view.Endpoints(c.Service, c.Holds.Deleted, port.Name, family)
+	maps.Copy(endpoints, deleted)
 	for _, target := range slices.SortedFunc(maps.Keys(endpoints), netip.AddrPort.Compare) {
 		if *room--; *room < 0 {
 			out.EndpointsOmitted++
 			continue
 		}
 		verdict := pb.EndpointExplanation_VERDICT_LOST_CONFLICT
-		if out.Withheld == "" {
+		if deleted[target] != nil {
+			verdict = pb.EndpointExplanation_VERDICT_SLICE_DELETED
+		} else if out.Withheld == "" {
 			verdict = verdictFor(port, t.keepsToLocal(), target, endpoints[target])
 		}
-		out.Endpoints = append(out.Endpoints, &pb.EndpointExplanation{Address: target.String(), Node: endpoints[target].Node, Verdict: verdict})
+		out.Endpoints = append(out.Endpoints, &pb.EndpointExplanation{
+			Address: target.String(), Node: endpoints[target].Node, Verdict: verdict, Hold: c.Holds.ByAddr[target.Addr()],
+		})
 	}
 	return out
 }

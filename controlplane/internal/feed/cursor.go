@@ -20,12 +20,14 @@ type Update struct {
 }
 
 // Cursor is one stream's place in the feed. One goroutine reads it, starting
-// with Snapshot; OldestAfter may be called from any.
+// with Snapshot; OldestAfter and Through may be called from any.
 type Cursor struct {
 	feed   *Feed
 	node   string
 	opened time.Time
-	woken  wake.Signal
+	// openedAt is the revision that was newest then.
+	openedAt uint64
+	woken    wake.Signal
 
 	layers   atomic.Pointer[layerIDs]
 	position atomic.Uint64 // the last revision looked at
@@ -34,7 +36,7 @@ type Cursor struct {
 
 // Open returns a cursor over a node's view. It must be closed.
 func (f *Feed) Open(node string) *Cursor {
-	c := &Cursor{feed: f, node: node, opened: time.Now(), woken: wake.New()}
+	c := &Cursor{feed: f, node: node, opened: time.Now(), openedAt: f.log.head.Load().number, woken: wake.New()}
 	c.layers.Store(&layerIDs{})
 	return c
 }
@@ -113,20 +115,38 @@ func (c *Cursor) OldestAfter(revision uint64) (_ time.Time, exists bool) {
 	if revision == 0 {
 		return c.opened, true
 	}
-	// The reader stores handed before position. Loading them in the other order
-	// means that a race can make a node look behind, but never in sync.
-	if position := c.position.Load(); revision >= c.handed.Load() {
-		revision = position
-	}
-	for r := c.feed.log.after(revision); r != nil; r = c.feed.log.after(revision) {
-		for _, id := range c.layers.Load() {
-			if r.number != revision+1 || r.parts[id] != nil {
-				return r.published, true
-			}
-		}
-		revision = r.number
+	if _, next := c.skip(revision); next != nil {
+		return next.published, true
 	}
 	return time.Time{}, false
+}
+
+// Through returns the newest revision that has nothing for the node beyond the one given.
+// For revision 0 it returns the one before the stream's first.
+func (c *Cursor) Through(revision uint64) uint64 {
+	if revision == 0 {
+		return max(c.openedAt, 1) - 1
+	}
+	through, _ := c.skip(revision)
+	return through
+}
+
+// skip passes over the revisions that do not concern the node. It returns the last of those, and the next or nil.
+func (c *Cursor) skip(number uint64) (uint64, *revision) {
+	// The reader stores handed before position. Loading them in the other order
+	// means that a race can make a node look behind, but never in sync.
+	if position := c.position.Load(); number >= c.handed.Load() {
+		number = position
+	}
+	for r := c.feed.log.after(number); r != nil; r = c.feed.log.after(number) {
+		for _, id := range c.layers.Load() {
+			if r.number != number+1 || r.parts[id] != nil {
+				return number, r
+			}
+		}
+		number = r.number
+	}
+	return number, nil
 }
 
 // Close stops the feed from encoding anything for this cursor.

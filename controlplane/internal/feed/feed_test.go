@@ -5,10 +5,12 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
 	"google.golang.org/protobuf/proto"
+	corev1 "k8s.io/api/core/v1"
 
 	"github.com/switchyard-proxy/switchyard/internal/objects"
 	"github.com/switchyard-proxy/switchyard/internal/state"
@@ -279,5 +281,43 @@ func BenchmarkOneChange(b *testing.B) {
 				}
 			}
 		})
+	}
+}
+
+// An IP counts as picked exactly if the naive twin gives it new connections on some node.
+func TestAnIPIsPickedOnlyWhereTheNaiveViewSendsToIt(t *testing.T) {
+	picks := map[bool]int{}
+	for seed := range uint64(20) {
+		w := newWorld(seed)
+		r := newReplica(DefaultLogBytes, objects.Batch{})
+		for step := range 40 {
+			batch := w.change()
+			for name, s := range batch.Services {
+				if s != nil && w.IntN(2) == 0 {
+					w.services[name].Spec.InternalTrafficPolicy, s.Spec.InternalLocal = new(corev1.ServiceInternalTrafficPolicyLocal), true
+				}
+			}
+			r.publish(batch)
+			addr := netip.MustParseAddr(w.ip(w.IntN(3) == 0))
+			var want []state.Name
+			for _, node := range append([]string{"stranger"}, nodeNames...) {
+				for _, fact := range w.naive(node) {
+					words := strings.Fields(fact)
+					name, _, _ := strings.Cut(words[0], ":")
+					isLocal := (words[1] == "local" || words[1] == "draining") && w.services[state.Name(name)].Spec.InternalTrafficPolicy != nil
+					if (words[1] == "cluster" || isLocal) && netip.MustParseAddrPort(words[2]).Addr() == addr {
+						want = append(want, state.Name(name))
+					}
+				}
+			}
+			slices.Sort(want)
+			if _, got := r.view.ServicesOf(addr); !slices.Equal(got, slices.Compact(want)) {
+				t.Fatalf("seed %d, step %d: %s is picked by %v, want %v", seed, step, addr, got, want)
+			}
+			picks[len(want) > 0]++
+		}
+	}
+	if min(picks[true], picks[false]) < 100 {
+		t.Errorf("only %d IPs were picked, and %d were not", picks[true], picks[false])
 	}
 }

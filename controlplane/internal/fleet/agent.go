@@ -21,6 +21,11 @@ type Stream interface {
 	// OldestAfter returns when the first revision was published that concerns the
 	// node and is newer than the one given, or false if there is none.
 	OldestAfter(revision uint64) (time.Time, bool)
+	// Through returns the newest revision that has nothing for the node beyond the one given.
+	// For revision 0 it returns the one before the stream's first.
+	Through(revision uint64) uint64
+	// Prompt has the agent confirm all that has been published, through Agent.Confirm. It does not wait.
+	Prompt()
 	// SentBytes returns the size of all messages so far.
 	SentBytes() uint64
 	// Dismiss ends the stream, and tells the agent to go elsewhere. It does not wait.
@@ -31,13 +36,16 @@ type Stream interface {
 
 // Agent is one stream's agent.
 type Agent struct {
-	fleet *Fleet
-	hello *pb.Hello
+	fleet  *Fleet
+	hello  *pb.Hello
+	joined time.Time
 
-	mu     sync.Mutex
-	stream Stream // nil once it has left
-	heard  time.Time
-	report *pb.Report
+	mu          sync.Mutex
+	stream      Stream // nil once it has left
+	heard, left time.Time
+	report      *pb.Report
+	// confirmed is the newest revision that is known to be in its kernel.
+	confirmed uint64
 }
 
 func (a *Agent) shadow() bool { return a.hello.GetShadow() }
@@ -48,6 +56,9 @@ func (a *Agent) Report(report *pb.Report) (previous *pb.Report) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	previous, a.report, a.heard = a.report, report, now
+	if a.stream != nil {
+		a.confirmed = max(a.confirmed, report.GetAppliedRevision())
+	}
 	if applied := previous.GetAppliedRevision(); a.stream != nil && applied > 0 && report.GetAppliedRevision() > applied {
 		// A report may cover many revisions, and tells only when the newest reached the kernel.
 		if published, exists := a.stream.OldestAfter(report.GetAppliedRevision() - 1); exists {

@@ -90,7 +90,7 @@ func (f *Fleet) edit(name string, change func(*node)) {
 
 // Join adds a stream, which must Leave when it ends.
 func (f *Fleet) Join(hello *pb.Hello, stream Stream) *Agent {
-	a := &Agent{fleet: f, hello: hello, stream: stream, heard: time.Now()}
+	a := &Agent{fleet: f, hello: hello, stream: stream, joined: time.Now(), heard: time.Now()}
 	f.streams.Add(1)
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -116,7 +116,8 @@ func (f *Fleet) Leave(a *Agent) {
 	})
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.stream = nil
+	a.left = time.Now()
+	a.confirmed, a.stream = a.through(a.left), nil
 }
 
 // Connected returns the stream of each node that has one.

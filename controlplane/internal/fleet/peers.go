@@ -49,7 +49,7 @@ type peer struct {
 type peerReport struct {
 	instance string
 	replica  *pb.ReplicaStatus
-	nodes    []*pb.NodeStatus
+	byName   map[string]*pb.NodeStatus
 	asked    time.Time
 }
 
@@ -94,6 +94,18 @@ func (p *Peers) Others() (addresses []string) {
 		}
 	}
 	return addresses
+}
+
+// Reachable returns what each other replica said of itself, if it answered when it was last asked.
+func (p *Peers) Reachable() (replicas []*pb.ReplicaStatus) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for address, peer := range p.peers {
+		if peer.err == nil && peer.last.replica != nil && peer.last.instance != p.Instance {
+			replicas = append(replicas, peer.status(address))
+		}
+	}
+	return replicas
 }
 
 // Call runs f with a client of the replica at an address. Each call has its own
@@ -148,7 +160,7 @@ func await(ctx context.Context, calls []chan struct{}) {
 func (p *Peers) ask(ctx context.Context, address string, peer *peer) {
 	ctx, cancel := context.WithTimeout(ctx, peerTimeout)
 	defer cancel()
-	report := peerReport{asked: time.Now()}
+	report := peerReport{asked: time.Now(), byName: map[string]*pb.NodeStatus{}}
 	err := p.Call(address, func(client pb.PeerClient) error {
 		stream, err := client.ListOwn(ctx, &pb.ListOwnRequest{Caller: p.Instance})
 		for err == nil {
@@ -156,7 +168,9 @@ func (p *Peers) ask(ctx context.Context, address string, peer *peer) {
 			if part, err = stream.Recv(); part.GetReplica() != nil {
 				report.instance, report.replica = part.GetInstance(), part.GetReplica()
 			}
-			report.nodes = append(append(report.nodes, part.GetNodes()...), part.GetShadows()...)
+			for _, node := range slices.Concat(part.GetNodes(), part.GetShadows()) {
+				report.byName[node.GetName()] = node
+			}
 		}
 		if errors.Is(err, io.EOF) && report.replica != nil {
 			return nil

@@ -77,7 +77,7 @@ func (p *Peers) Status() Status {
 		}
 		counted[peer.last.instance] = peer.last.instance != ""
 		all.Replicas = append(all.Replicas, peer.status(address))
-		for _, status := range peer.last.nodes {
+		for _, status := range peer.last.byName {
 			theirs := nodeReport{status, status.GetReportAge().AsDuration() + time.Since(peer.last.asked), peer.err != nil}
 			ours, known := reports[status.GetName()]
 			if (!known && theirs.rank() < lost) || (known && cmp.Or(cmp.Compare(theirs.rank(), ours.rank()), cmp.Compare(theirs.heard, ours.heard)) < 0) {
@@ -93,6 +93,7 @@ func (p *Peers) Status() Status {
 	}
 	slices.SortFunc(all.Replicas, func(a, b *pb.ReplicaStatus) int { return cmp.Compare(a.GetName(), b.GetName()) })
 	all.Summary = summarise(all.Nodes)
+	all.Summary.Guard = gravestGuard(all.Replicas)
 	return all
 }
 
@@ -147,6 +148,26 @@ func summarise(nodes []*pb.NodeStatus) *pb.FleetSummary {
 		Disconnected: counts[pb.NodeState_NODE_STATE_DISCONNECTED], NoAgent: counts[pb.NodeState_NODE_STATE_NO_AGENT],
 		Shadow: counts[pb.NodeState_NODE_STATE_SHADOW], Migration: migrationOf(nodes),
 	}
+}
+
+// gravestGuard returns the most holds and the largest outage of any replica, or nil. One that
+// has just started has seen no outage, and one that has lost the API server has not seen its end.
+func gravestGuard(replicas []*pb.ReplicaStatus) (gravest *pb.GuardStatus) {
+	var outage *pb.Outage
+	for _, replica := range replicas {
+		guard := replica.GetGuard()
+		if guard == nil || replica.GetState() == pb.ReplicaState_REPLICA_STATE_STALE {
+			continue
+		}
+		if gravest == nil || guard.GetEndpoints() > gravest.GetEndpoints() {
+			gravest = proto.CloneOf(guard)
+		}
+		if guard.GetOutage().GetServices() > outage.GetServices() {
+			outage = guard.GetOutage()
+		}
+		gravest.Outage = outage
+	}
+	return gravest
 }
 
 // migrationOf returns nil unless a migration is under way.

@@ -22,7 +22,7 @@ func TestTheBestReportOfANodeCounts(t *testing.T) {
 	says := func(replica string, state pb.NodeState, secondsAgo time.Duration, err error) *peer {
 		return &peer{err: err, last: peerReport{
 			instance: replica, replica: &pb.ReplicaStatus{Name: replica}, asked: time.Now(),
-			nodes: []*pb.NodeStatus{{Name: "n", Replica: replica, State: state, Healthy: true, ReportAge: durationpb.New(secondsAgo * time.Second)}},
+			byName: map[string]*pb.NodeStatus{"n": {Name: "n", Replica: replica, State: state, Healthy: true, ReportAge: durationpb.New(secondsAgo * time.Second)}},
 		}}
 	}
 	down := errors.New("down")

@@ -57,7 +57,8 @@ func (s *Service) Explain(ctx context.Context, request *pb.ExplainRequest) (*pb.
 	}
 	response := &pb.ExplainResponse{Proxy: nodeStatus.GetProxy()}
 	for _, claimant := range claimants[:min(len(claimants), maxClaimants)] {
-		if c.Service, c.Slices = s.Store.ServiceAndSlices(claimant.Name); c.Service == nil {
+		service, given := s.Store.ServiceAndSlices(claimant.Name)
+		if c.Service, c.Holds = service, s.Guard.Holds(claimant.Name, given, time.Now()); c.Service == nil {
 			return nil, status.Errorf(codes.NotFound, "the Service %q does not exist or is not proxied: "+
 				"headless and ExternalName Services are not, nor those labelled for another proxy", claimant.Name)
 		}

@@ -8,8 +8,10 @@ import (
 	"sync/atomic"
 
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/barrier"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/drain"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/feed"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/fleet"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/guard"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/store"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/streams"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
@@ -27,6 +29,8 @@ type Service struct {
 	Peers   *fleet.Peers
 	Streams *streams.Service
 	Barrier *barrier.Service
+	Drains  *drain.Service
+	Guard   *guard.Guard
 
 	listing atomic.Pointer[fleet.Status]
 }

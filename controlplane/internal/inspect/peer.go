@@ -2,6 +2,7 @@ package inspect
 
 import (
 	"context"
+	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -58,4 +59,19 @@ func (s *Service) Ask(ctx context.Context, request *pb.AskRequest) (*pb.AskRespo
 // Confirm runs a barrier for another replica.
 func (s *Service) Confirm(request *pb.ConfirmRequest, stream pb.Peer_ConfirmServer) error {
 	return s.Barrier.Confirm(stream.Context(), request, stream.Send)
+}
+
+// CheckGone is this replica's part of another's drains.
+func (s *Service) CheckGone(_ context.Context, request *pb.CheckGoneRequest) (*pb.CheckGoneResponse, error) {
+	return s.Drains.Check(request), nil
+}
+
+// ListHolds streams this replica's holds.
+func (s *Service) ListHolds(_ *pb.ListHoldsRequest, stream pb.Peer_ListHoldsServer) error {
+	for _, part := range s.Guard.Export(time.Now()) {
+		if err := stream.Send(part); err != nil {
+			return err
+		}
+	}
+	return nil
 }

@@ -49,7 +49,7 @@ func TestManifestsAsPeopleHaveThem(t *testing.T) {
 		}
 		service, slice := objects.NewService(decoded.Services[0]), objects.NewSlice(decoded.Slices[0])
 		if got, want := fmt.Sprint(service.Name, " ", service.Spec.Ports, " ", slice.Service, " ", slice.Ports, slice.Endpoints),
-			"default/web [{ tcp 80 0}] default/web [{ tcp 8080}] [{10.1.0.1  true true false [] []}]"; got != want {
+			"default/web [{ tcp 80 0}] default/web [{ tcp 8080}] [{10.1.0.1   true true false [] []}]"; got != want {
 			t.Errorf("%s: got %s, want %s", name, got, want)
 		}
 	}

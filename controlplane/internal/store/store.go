@@ -44,8 +44,18 @@ func New() *Store {
 	s.SliceTable.init(s, func(slice *objects.Slice) state.Name { return slice.Service })
 	s.NodeTable.init(s, nil)
 	s.CIDRTable.init(s, nil)
-	s.SliceTable.owned = map[state.Name][]state.Name{}
+	s.SliceTable.owned, s.SliceTable.eventVersions = map[state.Name][]state.Name{}, map[state.Name]uint64{}
+	s.NodeTable.stamp = stampReadySince
 	return s
+}
+
+// stampReadySince is done event by event, because a batch has only a Node's last version.
+func stampReadySince(current *objects.Node, next Row[objects.Node]) {
+	if current != nil && current.Ready == next.Object.Ready {
+		next.Object.ReadySince = current.ReadySince
+	} else if next.Version != 0 {
+		next.Object.ReadySince = next.Version
+	}
 }
 
 // ReplaceAll takes in a listing of every kind at once, from a source that has no versions.
@@ -75,10 +85,11 @@ func (s *Store) Take() objects.Batch {
 	defer s.mu.Unlock()
 	batch := objects.Batch{
 		Services: s.ServiceTable.take(), Slices: s.SliceTable.take(), Nodes: s.NodeTable.take(), ServiceCIDRs: s.CIDRTable.take(),
-		Triggers: s.triggers,
+		SliceVersions: s.SliceTable.eventVersions, Triggers: s.triggers,
 		Versions: state.Versions{Services: s.ServiceTable.lastChange, Slices: s.SliceTable.lastChange, Nodes: s.NodeTable.lastChange},
 	}
 	s.triggers, s.dirty, s.taken = map[state.Name][]time.Time{}, false, s.seen()
+	s.SliceTable.eventVersions = map[state.Name]uint64{}
 	s.batchesTaken++
 	return batch
 }

@@ -14,7 +14,9 @@ type Table[K ~string, V any] struct {
 	store   *Store
 	rows    map[K]Row[V]
 	pending map[K]*V
-	listed  bool
+	// eventVersions has the version of each pending change that no listing brought. It is kept only for slices.
+	eventVersions map[K]uint64
+	listed        bool
 	// These are the resource versions of the last listing, of the last event or
 	// bookmark, and of the last event that changed an object.
 	listedAt, seen, lastChange uint64
@@ -24,6 +26,8 @@ type Table[K ~string, V any] struct {
 	verified map[state.Name]uint64
 	owner    func(*V) state.Name // nil for kinds that belong to no Service
 	owned    map[state.Name][]K  // the keys of each Service's rows; kept only for slices
+	// stamp, if set, completes a new object from the one that it replaces, which may be nil.
+	stamp func(current *V, next Row[V])
 }
 
 func (t *Table[K, V]) init(store *Store, owner func(*V) state.Name) {
@@ -53,6 +57,9 @@ func (t *Table[K, V]) Put(key K, next Row[V], trigger time.Time) {
 			return
 		}
 		t.lastChange = max(t.lastChange, next.Version)
+		if t.eventVersions != nil {
+			t.eventVersions[key] = next.Version
+		}
 		if next.Object != nil && trigger.After(s.started) {
 			s.triggers[t.owner(next.Object)] = append(s.triggers[t.owner(next.Object)], trigger)
 		}
@@ -106,7 +113,13 @@ func (t *Table[K, V]) replace(rows map[K]Row[V], version uint64) {
 		}
 	}
 	for key, next := range rows {
-		changed = t.set(key, next) || changed
+		if t.set(key, next) {
+			changed = true
+			// A source without versions has only listings, and makes one for each change.
+			if delete(t.eventVersions, key); t.eventVersions != nil && version == 0 {
+				t.eventVersions[key] = 0
+			}
+		}
 	}
 	if changed {
 		t.lastChange, t.store.dirty = version, true
@@ -116,8 +129,12 @@ func (t *Table[K, V]) replace(rows map[K]Row[V], version uint64) {
 }
 
 func (t *Table[K, V]) set(key K, next Row[V]) (changed bool) {
+	current := t.rows[key].Object
+	if t.stamp != nil && next.Object != nil && next.Object != current {
+		t.stamp(current, next)
+	}
 	// DeepEqual cannot forget a field that is added later.
-	if current := t.rows[key].Object; reflect.DeepEqual(current, next.Object) {
+	if reflect.DeepEqual(current, next.Object) {
 		next.Object = current
 	} else {
 		t.pending[key], t.store.dirty, changed = next.Object, true, true

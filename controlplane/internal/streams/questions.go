@@ -4,6 +4,7 @@ import (
 	"context"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -21,7 +22,17 @@ type questions struct {
 	mu      sync.Mutex
 	lastID  uint64
 	waiting map[uint64]chan *pb.Answer
+	barrier barrier
 }
+
+// barrier is the last question that Prompt has caused. Its ID is 0 once it has been answered.
+type barrier struct {
+	id, revision uint64
+	sent         time.Time
+}
+
+// promptAgain is when an agent that has not answered a barrier gets another.
+const promptAgain = 5 * time.Second
 
 var errStreamEnded = status.Error(codes.Unavailable, "the agent's stream has ended")
 
@@ -57,7 +68,8 @@ func (q *questions) take(id uint64) chan<- *pb.Answer {
 }
 
 // deliver passes an answer on, and reports whether one was due. It has only one caller at a time.
-func (q *questions) deliver(answer *pb.Answer) (due bool) {
+func (s *session) deliver(answer *pb.Answer) (due bool) {
+	q := &s.questions
 	if answer == nil || q.owed.Load() == 0 {
 		return false
 	}
@@ -65,7 +77,42 @@ func (q *questions) deliver(answer *pb.Answer) (due bool) {
 	if answered := q.take(answer.GetId()); answered != nil {
 		answered <- answer
 	}
+	q.mu.Lock()
+	passed := q.barrier
+	if passed.id == answer.GetId() {
+		q.barrier = barrier{}
+	}
+	q.mu.Unlock()
+	// Only a report says which Services are isolated.
+	if passed.id == answer.GetId() && !answer.GetAnyIsolated() {
+		s.agent.Confirm(passed.revision)
+	}
 	return true
+}
+
+// Prompt implements fleet.Stream.
+func (s *session) Prompt() {
+	q := &s.questions
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if time.Since(q.barrier.sent) > promptAgain {
+		s.prompted.Raise()
+	}
+}
+
+// sendBarrier sends the changes that are due, and a barrier behind them.
+func (s *session) sendBarrier(ctx context.Context) error {
+	if err := s.sendChanges(ctx); err != nil {
+		return err
+	}
+	q := &s.questions
+	q.mu.Lock()
+	q.lastID++
+	question := &pb.Question{Id: q.lastID}
+	q.barrier = barrier{q.lastID, s.Position(), time.Now()}
+	q.mu.Unlock()
+	q.owed.Add(1)
+	return s.send(feed.Encode(&pb.WatchResponse{Question: question}))
 }
 
 // sendQuestion sends a question after every change that has been published.

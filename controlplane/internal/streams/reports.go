@@ -24,6 +24,7 @@ const (
 
 // receive takes in what the agent says until the stream ends, and returns why it did.
 func (s *session) receive(ctx context.Context) error {
+	defer func() { _ = s.drains.Set(nil) }() // an empty list cannot be wrong
 	for limiter := rate.NewLimiter(requestsPerSecond, requestBurst); ctx.Err() == nil; {
 		request, err := s.stream.Recv()
 		if errors.Is(err, io.EOF) {
@@ -31,7 +32,7 @@ func (s *session) receive(ctx context.Context) error {
 		} else if err != nil {
 			return err
 		}
-		if s.questions.deliver(request.GetAnswer()) {
+		if s.deliver(request.GetAnswer()) {
 			continue
 		}
 		if !limiter.Allow() {
@@ -44,6 +45,10 @@ func (s *session) receive(ctx context.Context) error {
 			select {
 			case s.buckets <- kind.Buckets:
 			default:
+			}
+		case *pb.WatchRequest_Draining:
+			if err := s.drains.Set(kind.Draining); err != nil {
+				return s.service.refuse(refusedInvalid, codes.InvalidArgument, "draining: %v", err)
 			}
 		case *pb.WatchRequest_Report:
 			if err := state.CheckReport(kind.Report); err != nil {
@@ -100,5 +105,6 @@ var (
 	listenerFaultEvents = map[pb.ListenerFault_Kind]events.Event{
 		pb.ListenerFault_KIND_HEALTH:  {Warning: true, Reason: "FailedToStartProxierHealthcheck", Action: "StartKubeProxy"},
 		pb.ListenerFault_KIND_METRICS: {Warning: true, Reason: "FailedToStartMetricServer", Action: "StartKubeProxy"},
+		pb.ListenerFault_KIND_DRAIN:   {Warning: true, Reason: "FailedToStartDrainHook", Action: "Listen"},
 	}
 )

@@ -9,9 +9,11 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/drain"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/feed"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/fleet"
 	"github.com/switchyard-proxy/switchyard/internal/state"
+	"github.com/switchyard-proxy/switchyard/internal/wake"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
@@ -28,6 +30,8 @@ type session struct {
 
 	buckets   chan *pb.Buckets
 	questions questions
+	prompted  wake.Signal
+	drains    *drain.Node
 	sentBytes atomic.Uint64
 
 	heartbeat *time.Timer    // fires when a heartbeat is due
@@ -44,7 +48,7 @@ type session struct {
 func (s *Service) newSession(stream pb.Feed_WatchServer, hello *pb.Hello, end context.CancelCauseFunc) *session {
 	session := &session{
 		Cursor: s.Feed.Open(hello.GetNode()), service: s, stream: stream, hello: hello, end: end,
-		buckets: make(chan *pb.Buckets, 1), heartbeat: time.NewTimer(heartbeatPeriod),
+		buckets: make(chan *pb.Buckets, 1), heartbeat: time.NewTimer(heartbeatPeriod), prompted: wake.New(), drains: s.Drains.ForNode(hello.GetNode()),
 		questions:     questions{toSend: make(chan *pb.Question), waiting: map[uint64]chan *pb.Answer{}},
 		agentVersions: state.VersionsFromProto(hello.GetVersions()), reportPeriod: minReportPeriod,
 	}
@@ -81,7 +85,18 @@ func (s *session) serve(ctx context.Context, held state.Digests) error {
 		select {
 		case <-s.Woken():
 			<-s.service.rounds.turns
-			err = s.sendChanges(ctx)
+			// A barrier that shares an update's turn also shares its packet.
+			select {
+			case <-s.prompted:
+				err = s.sendBarrier(ctx)
+			default:
+				err = s.sendChanges(ctx)
+			}
+		case <-s.prompted:
+			<-s.service.rounds.turns
+			err = s.sendBarrier(ctx)
+		case <-s.drains.Answered:
+			err = s.send(feed.Encode(&pb.WatchResponse{Drained: s.drains.Answers()}))
 		case <-s.heartbeat.C:
 			// This also moves the cursor past revisions that were for other nodes.
 			if err = s.sendChanges(ctx); err == nil {

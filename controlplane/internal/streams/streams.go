@@ -19,6 +19,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/auth"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/drain"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/events"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/feed"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/fleet"
@@ -42,6 +43,7 @@ type Options struct {
 	Store   *store.Store
 	Feed    *feed.Feed
 	Fleet   *fleet.Fleet
+	Drains  *drain.Service
 	Events  *events.Recorder
 	Guard   *auth.Guard // nil if anyone may connect
 	Spawn   fleet.Spawn

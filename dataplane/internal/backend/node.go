@@ -3,6 +3,7 @@ package backend
 import (
 	"net/netip"
 	"slices"
+	"time"
 
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
@@ -26,7 +27,29 @@ type Node struct {
 	NodePortsOnLoopback bool
 	// ServiceCIDRs are the ranges that ClusterIPs come from, sorted and without overlaps.
 	ServiceCIDRs []netip.Prefix
+	Drain        Drain
 }
+
+// Drain says which connections are calls of the drain hook. Those that the node itself
+// makes to Port at one of Pods go to the same port on loopback, where the agent listens.
+type Drain struct {
+	// Port is 0 if there is no hook. It holds for the life of a Backend.
+	Port uint16
+	// Pods are sorted and without overlaps.
+	Pods []netip.Prefix
+}
+
+func (d Drain) Equal(other Drain) bool {
+	return d.Port == other.Port && slices.Equal(d.Pods, other.Pods)
+}
+
+// A hook that is refused lets its pod go at once. So while no agent listens, the kernel drops
+// the refusals for a pod's IP for DrainFallback, and the kubelet keeps trying. It then lets them
+// through, and does not start over until DrainRefusalMemory has passed since the first.
+const (
+	DrainFallback      = 5 * time.Second
+	DrainRefusalMemory = 30 * time.Second
+)
 
 // PodDetector recognises packets from pods. At most one field is set. With
 // none there is no detector, and pods are treated like any other source.
@@ -45,7 +68,7 @@ func (d PodDetector) Exists() bool { return d != PodDetector{} }
 func (n Node) Equal(other Node) bool {
 	return n.Addr == other.Addr && n.PodCIDR == other.PodCIDR && n.Pods == other.Pods &&
 		n.NodePortsEverywhere == other.NodePortsEverywhere && n.NodePortsOnLoopback == other.NodePortsOnLoopback &&
-		slices.Equal(n.NodePortAddrs, other.NodePortAddrs) && slices.Equal(n.ServiceCIDRs, other.ServiceCIDRs)
+		slices.Equal(n.NodePortAddrs, other.NodePortAddrs) && slices.Equal(n.ServiceCIDRs, other.ServiceCIDRs) && n.Drain.Equal(other.Drain)
 }
 
 // Affects reports whether a Service's own objects may differ from those under an earlier Node.

@@ -1,6 +1,8 @@
 package iptables
 
 import (
+	"maps"
+
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/backend"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/host"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/xtables"
@@ -93,13 +95,16 @@ func (r *renderer) fixedChains() map[xtables.Chain]xtables.Rules {
 		return rules
 	}
 	firewall := xtables.Rule("-m conntrack --ctstate NEW -j", firewallTree.Name)
-	return map[xtables.Chain]xtables.Rules{
-		{Table: xtables.NAT, Name: services}:    xtables.Rule("-j", addressTree.Name) + r.nodePortJumps(),
+	drain := xtables.NewDrain(r.family, prefix, r.node.Drain)
+	chains := map[xtables.Chain]xtables.Rules{
+		{Table: xtables.NAT, Name: services}:    xtables.Rule("-j", addressTree.Name) + r.nodePortJumps() + drain.Jump,
 		{Table: xtables.NAT, Name: postrouting}: r.mark.Masquerade(),
-		{Table: xtables.Filter, Name: input}:    guard + reject(noExternalTree, noNodePortTree) + firewall + xtables.Rule("-j", healthTree.Name),
+		{Table: xtables.Filter, Name: input}:    drain.Input + guard + reject(noExternalTree, noNodePortTree) + firewall + xtables.Rule("-j", healthTree.Name),
 		{Table: xtables.Filter, Name: forward}:  invalid + reject(noClusterIPTree, noExternalTree) + firewall + r.mark.AcceptForwarded(),
 		{Table: xtables.Filter, Name: output}:   count + reject(noClusterIPTree) + firewall,
 	}
+	maps.Copy(chains, drain.Chains)
+	return chains
 }
 
 func (r *renderer) nodePortJumps() (rules xtables.Rules) {

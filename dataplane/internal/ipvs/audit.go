@@ -93,7 +93,7 @@ func (b *Backend) Inspect(ctx context.Context, lock backend.Lock, service *state
 			sockets = appendSockets(sockets, b.model.node, frontend)
 		}
 		members = membersOf(b.model.node, service)
-		chains = slices.Collect(maps.Keys(render(b.settings, b.model.node.Pods, nil)))
+		chains = slices.Collect(maps.Keys(render(b.settings, b.model.node, nil)))
 		return nil
 	})
 	if err == nil {

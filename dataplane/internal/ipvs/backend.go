@@ -99,7 +99,7 @@ func (b *Backend) Stage(node backend.Node, changes []backend.Change) {
 }
 
 func (b *Backend) stageRules() {
-	for chain, rules := range render(b.settings, b.model.node.Pods, b.model.detours) {
+	for chain, rules := range render(b.settings, b.model.node, b.model.detours) {
 		b.rules.Set(chain, rules)
 	}
 }

@@ -55,7 +55,7 @@ func (m *model) stage(node backend.Node, changes []backend.Change) (rulesChanged
 		m.use(change.Name(), membersOf(node, change.New))
 		m.release(change.Name(), membersOf(before, change.Old))
 	}
-	rulesChanged = node.Pods != before.Pods
+	rulesChanged = node.Pods != before.Pods || !node.Drain.Equal(before.Drain)
 	for _, socket := range touched {
 		if old, next := m.servers[socket], m.serverFor(socket); old != next {
 			m.replace(socket, old, next)

@@ -40,8 +40,9 @@ var directions = map[ipset.Type]string{
 }
 
 // render returns all our chains. Only detours add to the number of rules.
-func render(settings backend.Settings, pods backend.PodDetector, detours map[state.Socket]detour) map[xtables.Chain]xtables.Rules {
+func render(settings backend.Settings, node backend.Node, detours map[state.Socket]detour) map[xtables.Chain]xtables.Rules {
 	family, mark, rule := settings.Family, xtables.Mark(settings.MasqueradeMark), xtables.Rule
+	pods, drain := node.Pods, xtables.NewDrain(family, chainPrefix, node.Drain)
 	match := func(not string, r role) string {
 		return fmt.Sprintf("-m set %s--match-set %s %s", not, r.in(family).Name, directions[roles[r].kind])
 	}
@@ -65,7 +66,7 @@ func render(settings backend.Settings, pods backend.PodDetector, detours map[sta
 	nat := func(name string) xtables.Chain { return xtables.Chain{Table: xtables.NAT, Name: name} }
 	filter := func(name string) xtables.Chain { return xtables.Chain{Table: xtables.Filter, Name: name} }
 	mangle := func(name string) xtables.Chain { return xtables.Chain{Table: xtables.Mangle, Name: name} }
-	return map[xtables.Chain]xtables.Rules{
+	chains := map[xtables.Chain]xtables.Rules{
 		mangle(chainPrefix + "PREROUTING"): rule("! -i lo", dropUnadmitted),
 		mangle(chainPrefix + "OUTPUT"):     rule(dropUnadmitted),
 
@@ -73,7 +74,7 @@ func render(settings backend.Settings, pods backend.PodDetector, detours map[sta
 			rule("-m addrtype ! --dst-type LOCAL", in(serving), "-g", detoursChain) +
 			rule("-j", servicesChain),
 
-		nat(chainPrefix + "OUTPUT"): rule(notIn(ownServers), "-j RETURN") + divertUnadmitted +
+		nat(chainPrefix + "OUTPUT"): drain.Jump + rule(notIn(ownServers), "-j RETURN") + divertUnadmitted +
 			// The node connects to a bound address with that address as its source.
 			// An endpoint on another node cannot reply to it, so these need SNAT.
 			rule(in(remote), mark.Set()) +
@@ -89,7 +90,7 @@ func render(settings backend.Settings, pods backend.PodDetector, detours map[sta
 
 		nat(chainPrefix + "POSTROUTING"): rule("! -o lo", in(hairpins), mark.Set()) + mark.Masquerade(),
 
-		filter(chainPrefix + "INPUT"): rule("-p tcp", in(healthPorts), "-j ACCEPT") +
+		filter(chainPrefix + "INPUT"): drain.Input + rule("-p tcp", in(healthPorts), "-j ACCEPT") +
 			// Without this, a daemon that listens on all addresses answers on every Service's.
 			rule("-m conntrack --ctstate NEW", in(ownAddresses), notIn(ownServers), "-j", xtables.Reject(family)),
 
@@ -97,6 +98,8 @@ func render(settings backend.Settings, pods backend.PodDetector, detours map[sta
 
 		filter(chainPrefix + "OUTPUT"): dropDiverted,
 	}
+	maps.Copy(chains, drain.Chains)
+	return chains
 }
 
 func renderDetours(mark xtables.Mark, pods backend.PodDetector, detours map[state.Socket]detour) xtables.Rules {

@@ -46,7 +46,7 @@ func testSpelling(t *testing.T, family state.Family, variant xtables.Variant) {
 	everyone := backend.PodDetector{CIDR: netip.PrefixFrom(family.Unspecified(), 0)}
 	for i, pods := range []backend.PodDetector{{}, node.Pods, {Interface: "cbr0"}, {InterfacePrefix: "veth"}, everyone} {
 		settings.MasqueradeAll = i == 2
-		for chain, content := range render(settings, pods, detours) {
+		for chain, content := range render(settings, backend.Node{Pods: pods}, detours) {
 			rules.Set(chain, content)
 		}
 		must(t, rules.Commit(t.Context()))

@@ -48,6 +48,10 @@ func (r *rules) load(f field, into uint32) *rules {
 	case destAddr:
 		offset += size
 	}
+	return r.payload(base, offset, size, into)
+}
+
+func (r *rules) payload(base, offset, size, into uint32) *rules {
 	return r.expression("payload").arg(unix.NFTA_PAYLOAD_DREG, into).arg(unix.NFTA_PAYLOAD_BASE, base).
 		arg(unix.NFTA_PAYLOAD_OFFSET, offset).arg(unix.NFTA_PAYLOAD_LEN, size).end()
 }

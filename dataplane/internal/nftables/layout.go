@@ -52,6 +52,7 @@ type hook struct {
 const (
 	firewallPriority  = -110
 	destNATPriority   = -105
+	drainPriority     = -104
 	unclaimedPriority = 1000
 	sourceNATPriority = 95
 )
@@ -127,6 +128,7 @@ func (l *layout) nodeObjects() objects {
 		{name: addressClass.chain, render: func(r *rules) { l.external(r, addressClass) }},
 		{name: nodePortClass.chain, render: func(r *rules) { l.external(r, nodePortClass) }},
 	}}
+	objs.chains = append(objs.chains, drainChains(l.node.Drain)...)
 	if !l.node.NodePortsEverywhere {
 		for _, addr := range l.node.NodePortAddrs {
 			objs.add(nodePortAddrs, addrKey(addr), "")

@@ -90,9 +90,12 @@ func (r *rules) clearPriority() {
 }
 
 // remember: update @clients { ip saddr . meta priority timeout lifetime }
-func (r *rules) remember(lifetime time.Duration) *rules {
-	r.key(clients, 0, 0).expression("dynset").arg(unix.NFTA_DYNSET_SREG_KEY, unix.NFT_REG_1).arg(unix.NFTA_DYNSET_OP, unix.NFT_DYNSET_OP_UPDATE)
-	r.String(unix.NFTA_DYNSET_SET_NAME, clients.name)
+func (r *rules) remember(lifetime time.Duration) *rules { return r.update(clients, lifetime) }
+
+// update: update @set { ip saddr timeout lifetime }
+func (r *rules) update(s *set, lifetime time.Duration) *rules {
+	r.key(s, 0, 0).expression("dynset").arg(unix.NFTA_DYNSET_SREG_KEY, unix.NFT_REG_1).arg(unix.NFTA_DYNSET_OP, unix.NFT_DYNSET_OP_UPDATE)
+	r.String(unix.NFTA_DYNSET_SET_NAME, s.name)
 	r.Uint64(unix.NFTA_DYNSET_TIMEOUT, uint64(lifetime.Milliseconds()))
 	return r.end()
 }

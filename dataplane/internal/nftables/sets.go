@@ -17,6 +17,8 @@ type set struct {
 	// lingers puts deletions in a later transaction than additions. A packet that
 	// meets a commit could otherwise miss both an element and its successor.
 	lingers bool
+	// timed says that packets fill it, with elements that expire.
+	timed bool
 	// index is set for a map that is too large to list. It names the frontends that have slots there.
 	index *set
 }
@@ -39,7 +41,7 @@ var (
 
 var (
 	// clients is filled by packets. It has "client address . affinity ID", with a timeout.
-	clients           = &set{name: "clients", key: []field{sourceAddr, priority}}
+	clients           = &set{name: "clients", key: []field{sourceAddr, priority}, timed: true}
 	affinityEndpoints = &set{name: "affinity-endpoints", key: []field{protocol, priority}, holds: anEndpoint}
 	hairpins          = &set{name: "hairpins", key: []field{sourceAddr, destAddr}}
 	// admitted has a frontend, and then the first and last address of a range.
@@ -56,7 +58,7 @@ var (
 	innerSets = slices.Concat([]*set{hairpins, admitted, restricted, affinityEndpoints, nodePortAddrs}, addressClass.innerSets(), nodePortClass.innerSets())
 	// frontendSets are where a packet first meets a Service.
 	frontendSets = []*set{internalFrontends, addressClass.frontends, nodePortClass.frontends, clusterIPs}
-	// sets has all but clients, whose elements the agent does not keep.
+	// sets has all but the timed ones, whose elements the agent does not keep.
 	sets = slices.Concat(innerSets, frontendSets)
 )
 
@@ -82,7 +84,7 @@ type setSpec struct {
 func (s *set) spec(family state.Family) setSpec {
 	keySize := sizeOf(s.key, family)
 	switch data := s.holds.fields(); {
-	case s == clients:
+	case s.timed:
 		return setSpec{keySize: keySize, flags: unix.NFT_SET_TIMEOUT | unix.NFT_SET_EVAL, limit: clientLimit}
 	case s.holds == aChain:
 		return setSpec{keySize: keySize, flags: unix.NFT_SET_MAP, dataType: unix.NFT_DATA_VERDICT}

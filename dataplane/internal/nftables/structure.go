@@ -73,6 +73,9 @@ func (r reader) table() (table tableState, err error) {
 func (r reader) structure(wanted map[string]chain) (structure, error) {
 	// clients is first in the kernel's list, because loading each affinity rule searches for it.
 	everySet := slices.Concat([]*set{clients}, sets)
+	if _, drains := wanted[drainInputChain]; drains {
+		everySet = append(everySet, drainSets...)
+	}
 	table, err := r.table()
 	if errors.Is(err, unix.ENOENT) {
 		return structure{repairs: repairs{absent: true, missingSets: everySet}}, nil

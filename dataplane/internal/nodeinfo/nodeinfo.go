@@ -16,8 +16,6 @@ import (
 	"github.com/switchyard-proxy/switchyard/internal/state"
 )
 
-var loopback = [...]netip.Addr{state.IPv4: netip.AddrFrom4([4]byte{127, 0, 0, 1}), state.IPv6: netip.IPv6Loopback()}
-
 // Settings are what the user has said of the node.
 type Settings struct {
 	// NodeIP, if it is a specific address, replaces the Node's own of its family.
@@ -96,7 +94,7 @@ func (s Settings) wantsPrimary() bool {
 // primary returns the address that "primary" stands for, which is invalid if it is not known.
 func (s Settings) primary(family state.Family, record state.Node) netip.Addr {
 	for _, addr := range append([]netip.Addr{s.NodeIP}, record.Addrs...) {
-		if specific(addr) && state.FamilyOf(addr) == family && addr != loopback[family] {
+		if specific(addr) && state.FamilyOf(addr) == family && addr != family.Loopback() {
 			return addr
 		}
 	}
@@ -121,7 +119,7 @@ func (s Settings) describe(family state.Family, record state.Node, serviceCIDRs 
 		return p
 	}
 	node := backend.Node{
-		Addr: loopback[family], PodCIDR: first(record.PodCIDRs), ServiceCIDRs: ofFamily(serviceCIDRs),
+		Addr: family.Loopback(), PodCIDR: first(record.PodCIDRs), ServiceCIDRs: ofFamily(serviceCIDRs),
 		Pods: backend.PodDetector{CIDR: first(s.ClusterCIDRs), Interface: s.PodInterface, InterfacePrefix: s.PodInterfacePrefix},
 	}
 	if s.UseNodeCIDR {
@@ -144,7 +142,7 @@ func (s Settings) describe(family state.Family, record state.Node, serviceCIDRs 
 		return state.FamilyOf(addr) == family &&
 			(node.NodePortsEverywhere || slices.ContainsFunc(ranges, func(p netip.Prefix) bool { return p.Contains(addr) }))
 	}
-	node.NodePortsOnLoopback = covered(loopback[state.IPv4])
+	node.NodePortsOnLoopback = covered(state.IPv4.Loopback())
 	node.NodePortAddrs = slices.DeleteFunc(slices.Clone(addrs), func(addr netip.Addr) bool { return !covered(addr) })
 	return node
 }

@@ -102,6 +102,8 @@ type Options struct {
 	RepairDrift bool
 	// IgnoreExternalIPs keeps Services' external IPs from the back end and from Flows.
 	IgnoreExternalIPs bool
+	// DrainPort is that of the drain hook, or 0.
+	DrainPort uint16
 
 	Log     *zap.Logger
 	Metrics prometheus.Registerer

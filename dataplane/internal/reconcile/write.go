@@ -66,6 +66,7 @@ type nodeInfo struct {
 	backend.Node
 	records state.Stack // the Node's and the cluster's
 	current bool        // Node was made from those, and from the host's current addresses
+	pods    localPods   // followed only for the drain hook
 }
 
 // refreshNode brings r.node up to date, and reports whether it has changed.
@@ -73,13 +74,23 @@ func (r *Reconciler) refreshNode(batch desired.Batch) (changed bool, _ error) {
 	if records, ok := batch.Services[state.Unnamed]; ok {
 		r.node.records, r.node.current = records, false
 	}
-	if r.node.current && !batch.AddressesChanged {
+	podsChanged := r.DrainPort != 0 && r.node.pods.follow(r.Family, batch.Services)
+	node := r.node.Node
+	switch {
+	case !r.node.current || batch.AddressesChanged:
+		var err error
+		node, err = r.NodeSource.Describe(r.Family, r.node.records)
+		if r.node.current = err == nil; err != nil {
+			return false, err
+		}
+	case !podsChanged:
 		return false, nil
 	}
-	node, err := r.NodeSource.Describe(r.Family, r.node.records)
-	r.node.current = err == nil
-	if err != nil || node.Equal(r.node.Node) {
-		return false, err
+	if r.DrainPort != 0 {
+		node.Drain = backend.Drain{Port: r.DrainPort, Pods: r.node.pods.prefixes(node)}
+	}
+	if node.Equal(r.node.Node) {
+		return false, nil
 	}
 	r.node.Node = node
 	return true, nil

@@ -28,7 +28,9 @@ func (r *Reporter) Answer(ctx context.Context, question *pb.Question) (*pb.Answe
 	} else if err := r.Desired.AwaitApplied(ctx); err != nil {
 		return nil, err
 	}
-	if cause := isolated(r.Desired.Status())[name]; cause != nil {
+	causes := isolated(r.Desired.Status())
+	answer.AnyIsolated = len(causes) > 0
+	if cause := causes[name]; cause != nil {
 		answer.Isolated = state.ReportText(cause.Error())
 	}
 	return answer, nil

@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/desired"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/drain"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/examine"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/health"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/httpserver"
@@ -34,6 +35,7 @@ type Reporter struct {
 	Servers       []*httpserver.Server
 	Examiner      *examine.Examiner
 	Drainer       *ipvs.Drainer
+	Hook          *drain.Hook // nil if there is none
 }
 
 // Report gives the progress of all families as one.
@@ -62,6 +64,9 @@ func (r *Reporter) Report() *pb.Report {
 		if fault := server.Fault(); fault != nil {
 			report.ListenerFaults = append(report.ListenerFaults, fault)
 		}
+	}
+	if fault := r.Hook.Fault(); fault != nil {
+		report.ListenerFaults = append(report.ListenerFaults, fault)
 	}
 	return report
 }

@@ -47,6 +47,16 @@ type Reporter interface {
 	Answer(context.Context, *pb.Question) (*pb.Answer, error)
 }
 
+// Drains are the node's pods that wait in their preStop hooks.
+type Drains interface {
+	// Changed signals that Waiting has something new.
+	Changed() <-chan struct{}
+	Waiting() *pb.Draining
+	// Drained takes a replica's answer, and SetAnswerable says whether answers can come. Neither blocks.
+	Drained(*pb.Drained)
+	SetAnswerable(bool)
+}
+
 // Options say who the agent is, and how to find and reach replicas.
 type Options struct {
 	Node, Mode string
@@ -54,6 +64,8 @@ type Options struct {
 	Shadow bool
 	// ReportDue signals that the Reporter has something new.
 	ReportDue <-chan struct{}
+	// Drains is nil if there is no drain hook.
+	Drains Drains
 	// Addresses, if there are any, are the only ones dialled.
 	Addresses []string
 	// Discover, if set, is asked for addresses when none that is known answers.

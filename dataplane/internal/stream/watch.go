@@ -41,6 +41,10 @@ type session struct {
 
 	update *state.Update // nil between updates
 	served bool
+	// capability is the replica's.
+	capability uint32
+	// askingDrains says that the replica is being told of the pods that wait.
+	askingDrains bool
 	// stopSearch is set while the replica is stale, and another is being looked for.
 	stopSearch context.CancelFunc
 }
@@ -54,6 +58,9 @@ func (c *Client) watch(ctx context.Context, address string, timeout time.Duratio
 	}
 	err := s.run(ctx, timeout)
 	c.connected.Store(false)
+	if c.Drains != nil {
+		c.Drains.SetAnswerable(false)
+	}
 	return ending{address, s.served, err}
 }
 
@@ -119,6 +126,9 @@ func (s *session) handle(ctx context.Context, response *pb.WatchResponse) error 
 	}
 	if s.served && s.stopSearch == nil {
 		s.current.Store(new(time.Now()))
+	}
+	if s.Drains != nil {
+		s.handleDrains(ctx, response)
 	}
 	if layers := response.GetWantBuckets(); len(layers) > 0 {
 		s.enqueue(ctx, &pb.WatchRequest{Kind: &pb.WatchRequest_Buckets{Buckets: s.buckets(layers)}})

@@ -45,6 +45,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Part of a Service is not forwarded ({{ $labels.reason }})."
+      - alert: SwitchyardManyServicesWithoutEndpoints
+        expr: max(switchyard_outage_services) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} Services have lost all their endpoints together."
+      - alert: SwitchyardEndpointsHeld
+        expr: max by (mode) (switchyard_held_endpoints) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Kubernetes seems wrong about {{ $value }} endpoint(s), and the guard's mode is {{ $labels.mode }}."
       - alert: SwitchyardDrift
         expr: sum without (found_by, ip_family) (increase(switchyard_agent_drift_repairs_total[30m])) >= 3
         labels: {severity: warning}

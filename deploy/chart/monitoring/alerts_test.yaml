@@ -100,6 +100,25 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, reason: FrontendConflict}
             exp_annotations: {summary: "Part of a Service is not forwarded (FrontendConflict)."}
+  - name: many Services are emptied, which a replica that starts later does not see
+    interval: 1m
+    input_series:
+      - {series: 'switchyard_outage_services{instance="a"}', values: 0x4 40x5 0x5}
+      - {series: 'switchyard_outage_services{instance="b"}', values: 0x16}
+      - {series: 'switchyard_held_endpoints{instance="a",mode="hold"}', values: 0x4 90x5 0x5}
+    alert_rule_test:
+      - {alertname: SwitchyardManyServicesWithoutEndpoints, eval_time: 4m}
+      - {alertname: SwitchyardEndpointsHeld, eval_time: 12m}
+      - alertname: SwitchyardManyServicesWithoutEndpoints
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "40 Services have lost all their endpoints together."}
+      - alertname: SwitchyardEndpointsHeld
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: warning, mode: hold}
+            exp_annotations: {summary: "Kubernetes seems wrong about 90 endpoint(s), and the guard's mode is hold."}
   - name: one flush of both families passes and many do not
     interval: 1m
     input_series:

@@ -1,5 +1,9 @@
 {{- $values := .Values.agent -}}
 {{- $labels := include "switchyard.labels" "agent" -}}
+{{- $arguments := list . }}
+{{- with (.Values.drain | default dict).port }}
+  {{- $arguments = concat $arguments (list (print "--drain-port=" (int .)) (print "--drain-timeout=" ($.Values.drain.timeout | default "15s"))) }}
+{{- end -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -42,7 +46,7 @@ spec:
             {{- include "switchyard.nodeMounts" . | nindent 12 }}
       containers:
         - name: agent
-          {{- include "switchyard.runningAgent" (list .) | nindent 10 }}
+          {{- include "switchyard.runningAgent" $arguments | nindent 10 }}
             {{- include "switchyard.nodeMounts" . | nindent 12 }}
       volumes:
         {{- include "switchyard.runningAgentVolumes" . | nindent 8 }}

@@ -67,6 +67,12 @@ spec:
             {{- with $values.startupTaint }}
             - --startup-taint={{ . }}
             {{- end }}
+            {{- /* YAML reads a bare off as false. */}}
+            {{- with kindIs "bool" $values.endpointGuard | ternary "off" $values.endpointGuard | default "report" }}
+            {{- if ne . "report" }}
+            - --endpoint-guard={{ . }}
+            {{- end }}
+            {{- end }}
             {{- if $values.tlsSecret }}
             - --tls-cert-file=/etc/switchyard/tls/tls.crt
             - --tls-key-file=/etc/switchyard/tls/tls.key

@@ -22,6 +22,7 @@ var (
 		pb.EndpointExplanation_VERDICT_LOCAL_POLICY:  "the policy is Local, and it is not on this node",
 		pb.EndpointExplanation_VERDICT_OTHER_ZONE:    "hints give it to another zone",
 		pb.EndpointExplanation_VERDICT_OTHER_NODE:    "hints give it to another node",
+		pb.EndpointExplanation_VERDICT_SLICE_DELETED: "its slice has been deleted",
 	}
 )
 
@@ -141,6 +142,9 @@ func (p *page) endpoints(f *pb.FrontendExplanation) {
 			row[3] = "terminating, but none is ready"
 		default:
 			row[0], row[3] = p.paint(doubt, "left out"), cmp.Or(leftOut[verdict], verdict.String())
+		}
+		if hold := e.GetHold(); hold != nil {
+			row[3] = strings.TrimPrefix(row[3]+"; "+p.paint(doubt, Held(hold)), "; ")
 		}
 		rows = append(rows, row)
 	}

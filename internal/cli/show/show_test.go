@@ -36,13 +36,17 @@ func filled[M proto.Message](message M, text string) M {
 
 func TestNoControlCharacterIsPrinted(t *testing.T) {
 	late := filled(&pb.WaitResponse{StragglerCount: 1}, awkward)
+	held, used := proto.CloneOf(late), proto.CloneOf(late)
+	late.Hold, late.UsedBy, late.Nodes, used.Hold, used.Nodes = nil, nil, 1, nil, 1
 	view := filled(&pb.GetSnapshotResponse{}, awkward)
 	for name, verb := range map[string]func(Printer) error{
 		"status": func(p Printer) error {
 			return p.Status(filled(&pb.ListNodesResponse{}, awkward), Status{Details: true})
 		},
-		"wait":    func(p Printer) error { return p.Wait(awkward, time.Second, late) },
-		"explain": func(p Printer) error { return p.Explain(awkward, filled(&pb.ExplainResponse{}, awkward)) },
+		"wait":       func(p Printer) error { return p.Wait(&pb.WaitRequest{Service: awkward}, time.Second, late) },
+		"wait, held": func(p Printer) error { return p.Wait(&pb.WaitRequest{}, time.Second, held) },
+		"wait, used": func(p Printer) error { return p.Wait(&pb.WaitRequest{}, time.Second, used) },
+		"explain":    func(p Printer) error { return p.Explain(awkward, filled(&pb.ExplainResponse{}, awkward)) },
 		"snapshot": func(p Printer) error {
 			_, _ = p.Out.Write([]byte(SnapshotHeading(view)))
 			return p.Snapshot(view)

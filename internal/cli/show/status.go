@@ -57,16 +57,16 @@ func notServing(replica *pb.ReplicaStatus) bool {
 // EmptyFleet says why there is no node to speak of.
 const EmptyFleet = "no agent has connected, and no Node matches the replicas' --agent-node-selector"
 
-// Healthy reports whether there is a fleet, every replica serves, and no listed node needs attention.
+// Healthy reports whether there is a fleet, every replica serves, and neither a listed node nor the endpoints need attention.
 func (s Status) Healthy(fleet *pb.ListNodesResponse) bool {
-	return fleet.GetSummary().GetNodes() > 0 &&
+	return fleet.GetSummary().GetNodes() > 0 && len(s.endpointTroubles(fleet)) == 0 &&
 		!slices.ContainsFunc(fleet.GetNodes(), s.NeedsAttention) && !slices.ContainsFunc(fleet.GetReplicas(), notServing)
 }
 
 // Pending says in one line what keeps a fleet from being healthy. It leaves out
 // times, so that it changes only when a node or a replica changes its state.
 func (s Status) Pending(fleet *pb.ListNodesResponse) string {
-	var parts []string
+	parts := s.endpointTroubles(fleet)
 	for _, replica := range fleet.GetReplicas() {
 		if notServing(replica) {
 			parts = append(parts, fmt.Sprintf("replica %s (%s)", Text(replica.GetName()), Word(replica.GetState())))
@@ -108,6 +108,7 @@ func (p Printer) Status(fleet *pb.ListNodesResponse, s Status) error {
 		}
 		p.verdict(fleet, s, len(troubled))
 		p.tally(fleet.GetSummary())
+		p.guard(fleet.GetSummary().GetGuard())
 		p.line("")
 		p.replicas(fleet.GetReplicas())
 		if s.All {
@@ -135,7 +136,7 @@ func (p *page) verdict(fleet *pb.ListNodesResponse, s Status, troubled int) {
 		p.line("%s %s, %s", p.paint(good, "Healthy:"), nodes, replicas)
 		return
 	}
-	var parts []string
+	parts := s.endpointTroubles(fleet)
 	if fleet.GetSummary().GetNodes() == 0 {
 		parts = append(parts, EmptyFleet)
 	} else if troubled > 0 {

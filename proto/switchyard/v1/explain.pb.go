@@ -156,6 +156,8 @@ const (
 	EndpointExplanation_VERDICT_OTHER_ZONE EndpointExplanation_Verdict = 7
 	// Node hints give it to other nodes.
 	EndpointExplanation_VERDICT_OTHER_NODE EndpointExplanation_Verdict = 8
+	// Its slice has been deleted, and the endpoint guard only reports that.
+	EndpointExplanation_VERDICT_SLICE_DELETED EndpointExplanation_Verdict = 9
 )
 
 // Enum value maps for EndpointExplanation_Verdict.
@@ -170,6 +172,7 @@ var (
 		6: "VERDICT_LOCAL_POLICY",
 		7: "VERDICT_OTHER_ZONE",
 		8: "VERDICT_OTHER_NODE",
+		9: "VERDICT_SLICE_DELETED",
 	}
 	EndpointExplanation_Verdict_value = map[string]int32{
 		"VERDICT_UNSPECIFIED":            0,
@@ -181,6 +184,7 @@ var (
 		"VERDICT_LOCAL_POLICY":           6,
 		"VERDICT_OTHER_ZONE":             7,
 		"VERDICT_OTHER_NODE":             8,
+		"VERDICT_SLICE_DELETED":          9,
 	}
 )
 
@@ -641,9 +645,11 @@ func (x *Path) GetSourceRewritten() bool {
 type EndpointExplanation struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// IP:port.
-	Address       string                      `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
-	Node          string                      `protobuf:"bytes,2,opt,name=node,proto3" json:"node,omitempty"`
-	Verdict       EndpointExplanation_Verdict `protobuf:"varint,3,opt,name=verdict,proto3,enum=switchyard.v1.EndpointExplanation_Verdict" json:"verdict,omitempty"`
+	Address string                      `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
+	Node    string                      `protobuf:"bytes,2,opt,name=node,proto3" json:"node,omitempty"`
+	Verdict EndpointExplanation_Verdict `protobuf:"varint,3,opt,name=verdict,proto3,enum=switchyard.v1.EndpointExplanation_Verdict" json:"verdict,omitempty"`
+	// Set if the endpoint guard holds it, or would.
+	Hold          *Hold `protobuf:"bytes,4,opt,name=hold,proto3" json:"hold,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -699,11 +705,18 @@ func (x *EndpointExplanation) GetVerdict() EndpointExplanation_Verdict {
 	return EndpointExplanation_VERDICT_UNSPECIFIED
 }
 
+func (x *EndpointExplanation) GetHold() *Hold {
+	if x != nil {
+		return x.Hold
+	}
+	return nil
+}
+
 var File_switchyard_v1_explain_proto protoreflect.FileDescriptor
 
 const file_switchyard_v1_explain_proto_rawDesc = "" +
 	"\n" +
-	"\x1bswitchyard/v1/explain.proto\x12\rswitchyard.v1\x1a\x18switchyard/v1/feed.proto\x1a\x1bswitchyard/v1/records.proto\"g\n" +
+	"\x1bswitchyard/v1/explain.proto\x12\rswitchyard.v1\x1a\x18switchyard/v1/feed.proto\x1a\x19switchyard/v1/guard.proto\x1a\x1bswitchyard/v1/records.proto\"g\n" +
 	"\x0eExplainRequest\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x1a\n" +
 	"\aservice\x18\x02 \x01(\tH\x00R\aservice\x12\x1a\n" +
@@ -746,11 +759,12 @@ const file_switchyard_v1_explain_proto_rawDesc = "" +
 	"\x17OUTCOME_LOCAL_ENDPOINTS\x10\x02\x12\x13\n" +
 	"\x0fOUTCOME_DROPPED\x10\x03\x12\x14\n" +
 	"\x10OUTCOME_REJECTED\x10\x04\x12\x15\n" +
-	"\x11OUTCOME_UNTOUCHED\x10\x05\"\xf9\x02\n" +
+	"\x11OUTCOME_UNTOUCHED\x10\x05\"\xbd\x03\n" +
 	"\x13EndpointExplanation\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12D\n" +
-	"\averdict\x18\x03 \x01(\x0e2*.switchyard.v1.EndpointExplanation.VerdictR\averdict\"\xed\x01\n" +
+	"\averdict\x18\x03 \x01(\x0e2*.switchyard.v1.EndpointExplanation.VerdictR\averdict\x12'\n" +
+	"\x04hold\x18\x04 \x01(\v2\x13.switchyard.v1.HoldR\x04hold\"\x88\x02\n" +
 	"\aVerdict\x12\x17\n" +
 	"\x13VERDICT_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fVERDICT_USED\x10\x01\x12\"\n" +
@@ -760,7 +774,8 @@ const file_switchyard_v1_explain_proto_rawDesc = "" +
 	"\x13VERDICT_TERMINATING\x10\x05\x12\x18\n" +
 	"\x14VERDICT_LOCAL_POLICY\x10\x06\x12\x16\n" +
 	"\x12VERDICT_OTHER_ZONE\x10\a\x12\x16\n" +
-	"\x12VERDICT_OTHER_NODE\x10\bBIZGgithub.com/switchyard-proxy/switchyard/proto/switchyard/v1;switchyardv1b\x06proto3"
+	"\x12VERDICT_OTHER_NODE\x10\b\x12\x19\n" +
+	"\x15VERDICT_SLICE_DELETED\x10\tBIZGgithub.com/switchyard-proxy/switchyard/proto/switchyard/v1;switchyardv1b\x06proto3"
 
 var (
 	file_switchyard_v1_explain_proto_rawDescOnce sync.Once
@@ -789,6 +804,7 @@ var file_switchyard_v1_explain_proto_goTypes = []any{
 	(Proxy)(0),                       // 9: switchyard.v1.Proxy
 	(*KernelReading)(nil),            // 10: switchyard.v1.KernelReading
 	(Protocol)(0),                    // 11: switchyard.v1.Protocol
+	(*Hold)(nil),                     // 12: switchyard.v1.Hold
 }
 var file_switchyard_v1_explain_proto_depIdxs = []int32{
 	5,  // 0: switchyard.v1.ExplainResponse.services:type_name -> switchyard.v1.Explanation
@@ -801,11 +817,12 @@ var file_switchyard_v1_explain_proto_depIdxs = []int32{
 	0,  // 7: switchyard.v1.Path.source:type_name -> switchyard.v1.Path.Source
 	1,  // 8: switchyard.v1.Path.outcome:type_name -> switchyard.v1.Path.Outcome
 	2,  // 9: switchyard.v1.EndpointExplanation.verdict:type_name -> switchyard.v1.EndpointExplanation.Verdict
-	10, // [10:10] is the sub-list for method output_type
-	10, // [10:10] is the sub-list for method input_type
-	10, // [10:10] is the sub-list for extension type_name
-	10, // [10:10] is the sub-list for extension extendee
-	0,  // [0:10] is the sub-list for field type_name
+	12, // 10: switchyard.v1.EndpointExplanation.hold:type_name -> switchyard.v1.Hold
+	11, // [11:11] is the sub-list for method output_type
+	11, // [11:11] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_switchyard_v1_explain_proto_init() }
@@ -814,6 +831,7 @@ func file_switchyard_v1_explain_proto_init() {
 		return
 	}
 	file_switchyard_v1_feed_proto_init()
+	file_switchyard_v1_guard_proto_init()
 	file_switchyard_v1_records_proto_init()
 	file_switchyard_v1_explain_proto_msgTypes[0].OneofWrappers = []any{
 		(*ExplainRequest_Service)(nil),

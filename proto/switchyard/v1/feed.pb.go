@@ -207,6 +207,7 @@ const (
 	ListenerFault_KIND_UNSPECIFIED ListenerFault_Kind = 0
 	ListenerFault_KIND_HEALTH      ListenerFault_Kind = 1
 	ListenerFault_KIND_METRICS     ListenerFault_Kind = 2
+	ListenerFault_KIND_DRAIN       ListenerFault_Kind = 3
 )
 
 // Enum value maps for ListenerFault_Kind.
@@ -215,11 +216,13 @@ var (
 		0: "KIND_UNSPECIFIED",
 		1: "KIND_HEALTH",
 		2: "KIND_METRICS",
+		3: "KIND_DRAIN",
 	}
 	ListenerFault_Kind_value = map[string]int32{
 		"KIND_UNSPECIFIED": 0,
 		"KIND_HEALTH":      1,
 		"KIND_METRICS":     2,
+		"KIND_DRAIN":       3,
 	}
 )
 
@@ -259,6 +262,7 @@ type WatchRequest struct {
 	//	*WatchRequest_Buckets
 	//	*WatchRequest_Report
 	//	*WatchRequest_Answer
+	//	*WatchRequest_Draining
 	Kind          isWatchRequest_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -337,6 +341,15 @@ func (x *WatchRequest) GetAnswer() *Answer {
 	return nil
 }
 
+func (x *WatchRequest) GetDraining() *Draining {
+	if x != nil {
+		if x, ok := x.Kind.(*WatchRequest_Draining); ok {
+			return x.Draining
+		}
+	}
+	return nil
+}
+
 type isWatchRequest_Kind interface {
 	isWatchRequest_Kind()
 }
@@ -359,6 +372,10 @@ type WatchRequest_Answer struct {
 	Answer *Answer `protobuf:"bytes,4,opt,name=answer,proto3,oneof"`
 }
 
+type WatchRequest_Draining struct {
+	Draining *Draining `protobuf:"bytes,5,opt,name=draining,proto3,oneof"`
+}
+
 func (*WatchRequest_Hello) isWatchRequest_Kind() {}
 
 func (*WatchRequest_Buckets) isWatchRequest_Kind() {}
@@ -366,6 +383,8 @@ func (*WatchRequest_Buckets) isWatchRequest_Kind() {}
 func (*WatchRequest_Report) isWatchRequest_Kind() {}
 
 func (*WatchRequest_Answer) isWatchRequest_Kind() {}
+
+func (*WatchRequest_Draining) isWatchRequest_Kind() {}
 
 // A message from a replica.
 //
@@ -382,8 +401,9 @@ type WatchResponse struct {
 	// The addresses (IP:port) of all replicas. Sent when the list changes.
 	Replicas []string `protobuf:"bytes,5,rep,name=replicas,proto3" json:"replicas,omitempty"`
 	// The replica's name and capability. Sent once, first.
-	Welcome       *Welcome  `protobuf:"bytes,6,opt,name=welcome,proto3" json:"welcome,omitempty"`
-	Question      *Question `protobuf:"bytes,7,opt,name=question,proto3" json:"question,omitempty"`
+	Welcome       *Welcome   `protobuf:"bytes,6,opt,name=welcome,proto3" json:"welcome,omitempty"`
+	Question      *Question  `protobuf:"bytes,7,opt,name=question,proto3" json:"question,omitempty"`
+	Drained       []*Drained `protobuf:"bytes,8,rep,name=drained,proto3" json:"drained,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -467,12 +487,19 @@ func (x *WatchResponse) GetQuestion() *Question {
 	return nil
 }
 
+func (x *WatchResponse) GetDrained() []*Drained {
+	if x != nil {
+		return x.Drained
+	}
+	return nil
+}
+
 // Who the agent is and what it holds.
 type Hello struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Node  string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
 	// Rises whenever the protocol gains something that the other side must know
-	// about. It is 1 in the first release.
+	// about. It is 1 in the first release, and 2 where a replica answers Draining.
 	Capability uint32 `protobuf:"varint,2,opt,name=capability,proto3" json:"capability,omitempty"`
 	// The agent's release.
 	Version string `protobuf:"bytes,3,opt,name=version,proto3" json:"version,omitempty"`
@@ -1529,7 +1556,9 @@ type Answer struct {
 	// Only if the kernel was to be read.
 	Kernel *KernelReading `protobuf:"bytes,3,opt,name=kernel,proto3" json:"kernel,omitempty"`
 	// Only for a check or a diff. An agent of the first release gives none.
-	Examination   *Examination `protobuf:"bytes,4,opt,name=examination,proto3" json:"examination,omitempty"`
+	Examination *Examination `protobuf:"bytes,4,opt,name=examination,proto3" json:"examination,omitempty"`
+	// Some Service is isolated, whether or not it is the one asked about.
+	AnyIsolated   bool `protobuf:"varint,5,opt,name=any_isolated,json=anyIsolated,proto3" json:"any_isolated,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1592,6 +1621,124 @@ func (x *Answer) GetExamination() *Examination {
 	return nil
 }
 
+func (x *Answer) GetAnyIsolated() bool {
+	if x != nil {
+		return x.AnyIsolated
+	}
+	return false
+}
+
+// The agent's own pods that are waiting in their preStop hooks. Each message
+// replaces the one before.
+type Draining struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// One IP of each pod. There are at most 1,000.
+	Addresses     []string `protobuf:"bytes,1,rep,name=addresses,proto3" json:"addresses,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Draining) Reset() {
+	*x = Draining{}
+	mi := &file_switchyard_v1_feed_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Draining) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Draining) ProtoMessage() {}
+
+func (x *Draining) ProtoReflect() protoreflect.Message {
+	mi := &file_switchyard_v1_feed_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Draining.ProtoReflect.Descriptor instead.
+func (*Draining) Descriptor() ([]byte, []int) {
+	return file_switchyard_v1_feed_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *Draining) GetAddresses() []string {
+	if x != nil {
+		return x.Addresses
+	}
+	return nil
+}
+
+// The answer for one address of a Draining. The replica then forgets the address,
+// until another Draining names it.
+type Drained struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Address string                 `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
+	// Why some node may still pick the pod; empty if no live node does.
+	Doubt string `protobuf:"bytes,2,opt,name=doubt,proto3" json:"doubt,omitempty"`
+	// The nodes that were left out, because they have no live agent.
+	NodesLeftOut  uint32 `protobuf:"varint,3,opt,name=nodes_left_out,json=nodesLeftOut,proto3" json:"nodes_left_out,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Drained) Reset() {
+	*x = Drained{}
+	mi := &file_switchyard_v1_feed_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Drained) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Drained) ProtoMessage() {}
+
+func (x *Drained) ProtoReflect() protoreflect.Message {
+	mi := &file_switchyard_v1_feed_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Drained.ProtoReflect.Descriptor instead.
+func (*Drained) Descriptor() ([]byte, []int) {
+	return file_switchyard_v1_feed_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *Drained) GetAddress() string {
+	if x != nil {
+		return x.Address
+	}
+	return ""
+}
+
+func (x *Drained) GetDoubt() string {
+	if x != nil {
+		return x.Doubt
+	}
+	return ""
+}
+
+func (x *Drained) GetNodesLeftOut() uint32 {
+	if x != nil {
+		return x.NodesLeftOut
+	}
+	return 0
+}
+
 // What an agent found in its kernel, and the settings that shape its rules.
 type KernelReading struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1616,7 +1763,7 @@ type KernelReading struct {
 
 func (x *KernelReading) Reset() {
 	*x = KernelReading{}
-	mi := &file_switchyard_v1_feed_proto_msgTypes[17]
+	mi := &file_switchyard_v1_feed_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1628,7 +1775,7 @@ func (x *KernelReading) String() string {
 func (*KernelReading) ProtoMessage() {}
 
 func (x *KernelReading) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_feed_proto_msgTypes[17]
+	mi := &file_switchyard_v1_feed_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1641,7 +1788,7 @@ func (x *KernelReading) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KernelReading.ProtoReflect.Descriptor instead.
 func (*KernelReading) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_feed_proto_rawDescGZIP(), []int{17}
+	return file_switchyard_v1_feed_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *KernelReading) GetDifferences() []string {
@@ -1697,13 +1844,14 @@ var File_switchyard_v1_feed_proto protoreflect.FileDescriptor
 
 const file_switchyard_v1_feed_proto_rawDesc = "" +
 	"\n" +
-	"\x18switchyard/v1/feed.proto\x12\rswitchyard.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bswitchyard/v1/records.proto\x1a\x1aswitchyard/v1/survey.proto\"\xda\x01\n" +
+	"\x18switchyard/v1/feed.proto\x12\rswitchyard.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bswitchyard/v1/records.proto\x1a\x1aswitchyard/v1/survey.proto\"\x91\x02\n" +
 	"\fWatchRequest\x12,\n" +
 	"\x05hello\x18\x01 \x01(\v2\x14.switchyard.v1.HelloH\x00R\x05hello\x122\n" +
 	"\abuckets\x18\x02 \x01(\v2\x16.switchyard.v1.BucketsH\x00R\abuckets\x12/\n" +
 	"\x06report\x18\x03 \x01(\v2\x15.switchyard.v1.ReportH\x00R\x06report\x12/\n" +
-	"\x06answer\x18\x04 \x01(\v2\x15.switchyard.v1.AnswerH\x00R\x06answerB\x06\n" +
-	"\x04kind\"\xe2\x02\n" +
+	"\x06answer\x18\x04 \x01(\v2\x15.switchyard.v1.AnswerH\x00R\x06answer\x125\n" +
+	"\bdraining\x18\x05 \x01(\v2\x17.switchyard.v1.DrainingH\x00R\bdrainingB\x06\n" +
+	"\x04kind\"\x94\x03\n" +
 	"\rWatchResponse\x12.\n" +
 	"\apatches\x18\x01 \x03(\v2\x14.switchyard.v1.PatchR\apatches\x12-\n" +
 	"\x06commit\x18\x02 \x01(\v2\x15.switchyard.v1.CommitR\x06commit\x126\n" +
@@ -1711,7 +1859,8 @@ const file_switchyard_v1_feed_proto_rawDesc = "" +
 	"\fwant_buckets\x18\x04 \x03(\x0e2\x14.switchyard.v1.LayerR\vwantBuckets\x12\x1a\n" +
 	"\breplicas\x18\x05 \x03(\tR\breplicas\x120\n" +
 	"\awelcome\x18\x06 \x01(\v2\x16.switchyard.v1.WelcomeR\awelcome\x123\n" +
-	"\bquestion\x18\a \x01(\v2\x17.switchyard.v1.QuestionR\bquestion\"\xe6\x02\n" +
+	"\bquestion\x18\a \x01(\v2\x17.switchyard.v1.QuestionR\bquestion\x120\n" +
+	"\adrained\x18\b \x03(\v2\x16.switchyard.v1.DrainedR\adrained\"\xe6\x02\n" +
 	"\x05Hello\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x1e\n" +
 	"\n" +
@@ -1788,14 +1937,16 @@ const file_switchyard_v1_feed_proto_rawDesc = "" +
 	"\x04Kind\x12\x14\n" +
 	"\x10KIND_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rKIND_ISOLATED\x10\x01\x12\x14\n" +
-	"\x10KIND_HEALTH_PORT\x10\x02\"\x9d\x01\n" +
+	"\x10KIND_HEALTH_PORT\x10\x02\"\xad\x01\n" +
 	"\rListenerFault\x125\n" +
 	"\x04kind\x18\x01 \x01(\x0e2!.switchyard.v1.ListenerFault.KindR\x04kind\x12\x14\n" +
-	"\x05cause\x18\x02 \x01(\tR\x05cause\"?\n" +
+	"\x05cause\x18\x02 \x01(\tR\x05cause\"O\n" +
 	"\x04Kind\x12\x14\n" +
 	"\x10KIND_UNSPECIFIED\x10\x00\x12\x0f\n" +
 	"\vKIND_HEALTH\x10\x01\x12\x10\n" +
-	"\fKIND_METRICS\x10\x02\"\xb1\x01\n" +
+	"\fKIND_METRICS\x10\x02\x12\x0e\n" +
+	"\n" +
+	"KIND_DRAIN\x10\x03\"\xb1\x01\n" +
 	"\bQuestion\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aservice\x12\x1f\n" +
@@ -1804,12 +1955,19 @@ const file_switchyard_v1_feed_proto_rawDesc = "" +
 	"\n" +
 	"check_host\x18\x04 \x01(\bR\tcheckHost\x12;\n" +
 	"\fdiff_max_lag\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\n" +
-	"diffMaxLag\"\xa8\x01\n" +
+	"diffMaxLag\"\xcb\x01\n" +
 	"\x06Answer\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x1a\n" +
 	"\bisolated\x18\x02 \x01(\tR\bisolated\x124\n" +
 	"\x06kernel\x18\x03 \x01(\v2\x1c.switchyard.v1.KernelReadingR\x06kernel\x12<\n" +
-	"\vexamination\x18\x04 \x01(\v2\x1a.switchyard.v1.ExaminationR\vexamination\"\xfe\x01\n" +
+	"\vexamination\x18\x04 \x01(\v2\x1a.switchyard.v1.ExaminationR\vexamination\x12!\n" +
+	"\fany_isolated\x18\x05 \x01(\bR\vanyIsolated\"(\n" +
+	"\bDraining\x12\x1c\n" +
+	"\taddresses\x18\x01 \x03(\tR\taddresses\"_\n" +
+	"\aDrained\x12\x18\n" +
+	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x14\n" +
+	"\x05doubt\x18\x02 \x01(\tR\x05doubt\x12$\n" +
+	"\x0enodes_left_out\x18\x03 \x01(\rR\fnodesLeftOut\"\xfe\x01\n" +
 	"\rKernelReading\x12 \n" +
 	"\vdifferences\x18\x01 \x03(\tR\vdifferences\x12\x14\n" +
 	"\x05error\x18\x02 \x01(\tR\x05error\x12\x12\n" +
@@ -1851,7 +2009,7 @@ func file_switchyard_v1_feed_proto_rawDescGZIP() []byte {
 }
 
 var file_switchyard_v1_feed_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_switchyard_v1_feed_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
+var file_switchyard_v1_feed_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_switchyard_v1_feed_proto_goTypes = []any{
 	(Layer)(0),                  // 0: switchyard.v1.Layer
 	(Proxy)(0),                  // 1: switchyard.v1.Proxy
@@ -1874,50 +2032,54 @@ var file_switchyard_v1_feed_proto_goTypes = []any{
 	(*ListenerFault)(nil),       // 18: switchyard.v1.ListenerFault
 	(*Question)(nil),            // 19: switchyard.v1.Question
 	(*Answer)(nil),              // 20: switchyard.v1.Answer
-	(*KernelReading)(nil),       // 21: switchyard.v1.KernelReading
-	(*ClusterIdentity)(nil),     // 22: switchyard.v1.ClusterIdentity
-	(*durationpb.Duration)(nil), // 23: google.protobuf.Duration
-	(*Examination)(nil),         // 24: switchyard.v1.Examination
+	(*Draining)(nil),            // 21: switchyard.v1.Draining
+	(*Drained)(nil),             // 22: switchyard.v1.Drained
+	(*KernelReading)(nil),       // 23: switchyard.v1.KernelReading
+	(*ClusterIdentity)(nil),     // 24: switchyard.v1.ClusterIdentity
+	(*durationpb.Duration)(nil), // 25: google.protobuf.Duration
+	(*Examination)(nil),         // 26: switchyard.v1.Examination
 }
 var file_switchyard_v1_feed_proto_depIdxs = []int32{
 	6,  // 0: switchyard.v1.WatchRequest.hello:type_name -> switchyard.v1.Hello
 	13, // 1: switchyard.v1.WatchRequest.buckets:type_name -> switchyard.v1.Buckets
 	16, // 2: switchyard.v1.WatchRequest.report:type_name -> switchyard.v1.Report
 	20, // 3: switchyard.v1.WatchRequest.answer:type_name -> switchyard.v1.Answer
-	8,  // 4: switchyard.v1.WatchResponse.patches:type_name -> switchyard.v1.Patch
-	10, // 5: switchyard.v1.WatchResponse.commit:type_name -> switchyard.v1.Commit
-	15, // 6: switchyard.v1.WatchResponse.heartbeat:type_name -> switchyard.v1.Heartbeat
-	0,  // 7: switchyard.v1.WatchResponse.want_buckets:type_name -> switchyard.v1.Layer
-	7,  // 8: switchyard.v1.WatchResponse.welcome:type_name -> switchyard.v1.Welcome
-	19, // 9: switchyard.v1.WatchResponse.question:type_name -> switchyard.v1.Question
-	12, // 10: switchyard.v1.Hello.digests:type_name -> switchyard.v1.Digests
-	11, // 11: switchyard.v1.Hello.versions:type_name -> switchyard.v1.Versions
-	22, // 12: switchyard.v1.Hello.cluster:type_name -> switchyard.v1.ClusterIdentity
-	0,  // 13: switchyard.v1.Patch.layer:type_name -> switchyard.v1.Layer
-	9,  // 14: switchyard.v1.Patch.changes:type_name -> switchyard.v1.Change
-	11, // 15: switchyard.v1.Commit.versions:type_name -> switchyard.v1.Versions
-	14, // 16: switchyard.v1.Buckets.layers:type_name -> switchyard.v1.LayerBuckets
-	0,  // 17: switchyard.v1.LayerBuckets.layer:type_name -> switchyard.v1.Layer
-	23, // 18: switchyard.v1.Heartbeat.report_period:type_name -> google.protobuf.Duration
-	12, // 19: switchyard.v1.Report.applied_digests:type_name -> switchyard.v1.Digests
-	23, // 20: switchyard.v1.Report.last_sync_age:type_name -> google.protobuf.Duration
-	23, // 21: switchyard.v1.Report.last_sync_duration:type_name -> google.protobuf.Duration
-	23, // 22: switchyard.v1.Report.unapplied_age:type_name -> google.protobuf.Duration
-	17, // 23: switchyard.v1.Report.faults:type_name -> switchyard.v1.ServiceFault
-	18, // 24: switchyard.v1.Report.listener_faults:type_name -> switchyard.v1.ListenerFault
-	1,  // 25: switchyard.v1.Report.proxy:type_name -> switchyard.v1.Proxy
-	2,  // 26: switchyard.v1.ServiceFault.kind:type_name -> switchyard.v1.ServiceFault.Kind
-	3,  // 27: switchyard.v1.ListenerFault.kind:type_name -> switchyard.v1.ListenerFault.Kind
-	23, // 28: switchyard.v1.Question.diff_max_lag:type_name -> google.protobuf.Duration
-	21, // 29: switchyard.v1.Answer.kernel:type_name -> switchyard.v1.KernelReading
-	24, // 30: switchyard.v1.Answer.examination:type_name -> switchyard.v1.Examination
-	4,  // 31: switchyard.v1.Feed.Watch:input_type -> switchyard.v1.WatchRequest
-	5,  // 32: switchyard.v1.Feed.Watch:output_type -> switchyard.v1.WatchResponse
-	32, // [32:33] is the sub-list for method output_type
-	31, // [31:32] is the sub-list for method input_type
-	31, // [31:31] is the sub-list for extension type_name
-	31, // [31:31] is the sub-list for extension extendee
-	0,  // [0:31] is the sub-list for field type_name
+	21, // 4: switchyard.v1.WatchRequest.draining:type_name -> switchyard.v1.Draining
+	8,  // 5: switchyard.v1.WatchResponse.patches:type_name -> switchyard.v1.Patch
+	10, // 6: switchyard.v1.WatchResponse.commit:type_name -> switchyard.v1.Commit
+	15, // 7: switchyard.v1.WatchResponse.heartbeat:type_name -> switchyard.v1.Heartbeat
+	0,  // 8: switchyard.v1.WatchResponse.want_buckets:type_name -> switchyard.v1.Layer
+	7,  // 9: switchyard.v1.WatchResponse.welcome:type_name -> switchyard.v1.Welcome
+	19, // 10: switchyard.v1.WatchResponse.question:type_name -> switchyard.v1.Question
+	22, // 11: switchyard.v1.WatchResponse.drained:type_name -> switchyard.v1.Drained
+	12, // 12: switchyard.v1.Hello.digests:type_name -> switchyard.v1.Digests
+	11, // 13: switchyard.v1.Hello.versions:type_name -> switchyard.v1.Versions
+	24, // 14: switchyard.v1.Hello.cluster:type_name -> switchyard.v1.ClusterIdentity
+	0,  // 15: switchyard.v1.Patch.layer:type_name -> switchyard.v1.Layer
+	9,  // 16: switchyard.v1.Patch.changes:type_name -> switchyard.v1.Change
+	11, // 17: switchyard.v1.Commit.versions:type_name -> switchyard.v1.Versions
+	14, // 18: switchyard.v1.Buckets.layers:type_name -> switchyard.v1.LayerBuckets
+	0,  // 19: switchyard.v1.LayerBuckets.layer:type_name -> switchyard.v1.Layer
+	25, // 20: switchyard.v1.Heartbeat.report_period:type_name -> google.protobuf.Duration
+	12, // 21: switchyard.v1.Report.applied_digests:type_name -> switchyard.v1.Digests
+	25, // 22: switchyard.v1.Report.last_sync_age:type_name -> google.protobuf.Duration
+	25, // 23: switchyard.v1.Report.last_sync_duration:type_name -> google.protobuf.Duration
+	25, // 24: switchyard.v1.Report.unapplied_age:type_name -> google.protobuf.Duration
+	17, // 25: switchyard.v1.Report.faults:type_name -> switchyard.v1.ServiceFault
+	18, // 26: switchyard.v1.Report.listener_faults:type_name -> switchyard.v1.ListenerFault
+	1,  // 27: switchyard.v1.Report.proxy:type_name -> switchyard.v1.Proxy
+	2,  // 28: switchyard.v1.ServiceFault.kind:type_name -> switchyard.v1.ServiceFault.Kind
+	3,  // 29: switchyard.v1.ListenerFault.kind:type_name -> switchyard.v1.ListenerFault.Kind
+	25, // 30: switchyard.v1.Question.diff_max_lag:type_name -> google.protobuf.Duration
+	23, // 31: switchyard.v1.Answer.kernel:type_name -> switchyard.v1.KernelReading
+	26, // 32: switchyard.v1.Answer.examination:type_name -> switchyard.v1.Examination
+	4,  // 33: switchyard.v1.Feed.Watch:input_type -> switchyard.v1.WatchRequest
+	5,  // 34: switchyard.v1.Feed.Watch:output_type -> switchyard.v1.WatchResponse
+	34, // [34:35] is the sub-list for method output_type
+	33, // [33:34] is the sub-list for method input_type
+	33, // [33:33] is the sub-list for extension type_name
+	33, // [33:33] is the sub-list for extension extendee
+	0,  // [0:33] is the sub-list for field type_name
 }
 
 func init() { file_switchyard_v1_feed_proto_init() }
@@ -1932,6 +2094,7 @@ func file_switchyard_v1_feed_proto_init() {
 		(*WatchRequest_Buckets)(nil),
 		(*WatchRequest_Report)(nil),
 		(*WatchRequest_Answer)(nil),
+		(*WatchRequest_Draining)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1939,7 +2102,7 @@ func file_switchyard_v1_feed_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_switchyard_v1_feed_proto_rawDesc), len(file_switchyard_v1_feed_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   18,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -846,7 +846,9 @@ type FleetSummary struct {
 	MaxLag *durationpb.Duration `protobuf:"bytes,8,opt,name=max_lag,json=maxLag,proto3" json:"max_lag,omitempty"`
 	Shadow uint32               `protobuf:"varint,9,opt,name=shadow,proto3" json:"shadow,omitempty"`
 	// Absent unless some node has a shadow agent or kube-proxy.
-	Migration     *Migration `protobuf:"bytes,10,opt,name=migration,proto3" json:"migration,omitempty"`
+	Migration *Migration `protobuf:"bytes,10,opt,name=migration,proto3" json:"migration,omitempty"`
+	// The gravest of what the replicas' endpoint guards say; absent if that is nothing.
+	Guard         *GuardStatus `protobuf:"bytes,11,opt,name=guard,proto3" json:"guard,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -951,6 +953,13 @@ func (x *FleetSummary) GetMigration() *Migration {
 	return nil
 }
 
+func (x *FleetSummary) GetGuard() *GuardStatus {
+	if x != nil {
+		return x.Guard
+	}
+	return nil
+}
+
 // How far the nodes with an agent have moved from kube-proxy.
 type Migration struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1032,7 +1041,9 @@ type ReplicaStatus struct {
 	ContactAge *durationpb.Duration `protobuf:"bytes,8,opt,name=contact_age,json=contactAge,proto3" json:"contact_age,omitempty"`
 	// How long changes took to reach its nodes' kernels over the last fifteen
 	// minutes, oldest first. Intervals without a change are left out.
-	Propagation   []*Propagation `protobuf:"bytes,9,rep,name=propagation,proto3" json:"propagation,omitempty"`
+	Propagation []*Propagation `protobuf:"bytes,9,rep,name=propagation,proto3" json:"propagation,omitempty"`
+	// Absent while its endpoint guard has nothing to say.
+	Guard         *GuardStatus `protobuf:"bytes,10,opt,name=guard,proto3" json:"guard,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1130,6 +1141,13 @@ func (x *ReplicaStatus) GetPropagation() []*Propagation {
 	return nil
 }
 
+func (x *ReplicaStatus) GetGuard() *GuardStatus {
+	if x != nil {
+		return x.Guard
+	}
+	return nil
+}
+
 // The time from the publication of changes to their arrival in kernels, over
 // five seconds.
 type Propagation struct {
@@ -1208,7 +1226,11 @@ type WaitRequest struct {
 	// node forwards it.
 	Service string `protobuf:"bytes,1,opt,name=service,proto3" json:"service,omitempty"`
 	// One minute by default, and at most an hour.
-	Timeout       *durationpb.Duration `protobuf:"bytes,2,opt,name=timeout,proto3" json:"timeout,omitempty"`
+	Timeout *durationpb.Duration `protobuf:"bytes,2,opt,name=timeout,proto3" json:"timeout,omitempty"`
+	// An IP, in place of a Service.
+	Endpoint string `protobuf:"bytes,3,opt,name=endpoint,proto3" json:"endpoint,omitempty"`
+	// Leave out the nodes that have no live agent.
+	SkipDown      bool `protobuf:"varint,4,opt,name=skip_down,json=skipDown,proto3" json:"skip_down,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1257,6 +1279,20 @@ func (x *WaitRequest) GetTimeout() *durationpb.Duration {
 	return nil
 }
 
+func (x *WaitRequest) GetEndpoint() string {
+	if x != nil {
+		return x.Endpoint
+	}
+	return ""
+}
+
+func (x *WaitRequest) GetSkipDown() bool {
+	if x != nil {
+		return x.SkipDown
+	}
+	return false
+}
+
 // How a wait ended.
 type WaitResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1270,7 +1306,13 @@ type WaitResponse struct {
 	Stragglers     []*Straggler `protobuf:"bytes,4,rep,name=stragglers,proto3" json:"stragglers,omitempty"`
 	StragglerCount uint32       `protobuf:"varint,5,opt,name=straggler_count,json=stragglerCount,proto3" json:"straggler_count,omitempty"`
 	// The nodes left out because their agents are shadows.
-	Shadows       uint32 `protobuf:"varint,6,opt,name=shadows,proto3" json:"shadows,omitempty"`
+	Shadows uint32 `protobuf:"varint,6,opt,name=shadows,proto3" json:"shadows,omitempty"`
+	// The nodes that skip_down left out.
+	Down uint32 `protobuf:"varint,7,opt,name=down,proto3" json:"down,omitempty"`
+	// The Services that still send to the endpoint. At most 20 are listed.
+	UsedBy []string `protobuf:"bytes,8,rep,name=used_by,json=usedBy,proto3" json:"used_by,omitempty"`
+	// Set if the time ran out while the endpoint guard held endpoints of the Service.
+	Hold          *Hold `protobuf:"bytes,9,opt,name=hold,proto3" json:"hold,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1345,6 +1387,27 @@ func (x *WaitResponse) GetShadows() uint32 {
 		return x.Shadows
 	}
 	return 0
+}
+
+func (x *WaitResponse) GetDown() uint32 {
+	if x != nil {
+		return x.Down
+	}
+	return 0
+}
+
+func (x *WaitResponse) GetUsedBy() []string {
+	if x != nil {
+		return x.UsedBy
+	}
+	return nil
+}
+
+func (x *WaitResponse) GetHold() *Hold {
+	if x != nil {
+		return x.Hold
+	}
+	return nil
 }
 
 // A node that has not confirmed.
@@ -1589,7 +1652,7 @@ var File_switchyard_v1_inspect_proto protoreflect.FileDescriptor
 
 const file_switchyard_v1_inspect_proto_rawDesc = "" +
 	"\n" +
-	"\x1bswitchyard/v1/inspect.proto\x12\rswitchyard.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bswitchyard/v1/explain.proto\x1a\x18switchyard/v1/feed.proto\x1a\x1bswitchyard/v1/records.proto\x1a\x1aswitchyard/v1/survey.proto\"`\n" +
+	"\x1bswitchyard/v1/inspect.proto\x12\rswitchyard.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bswitchyard/v1/explain.proto\x1a\x18switchyard/v1/feed.proto\x1a\x19switchyard/v1/guard.proto\x1a\x1bswitchyard/v1/records.proto\x1a\x1aswitchyard/v1/survey.proto\"`\n" +
 	"\x12GetSnapshotRequest\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x1c\n" +
 	"\tnamespace\x18\x02 \x01(\tR\tnamespace\x12\x18\n" +
@@ -1647,7 +1710,7 @@ const file_switchyard_v1_inspect_proto_rawDesc = "" +
 	"\x05nodes\x18\x01 \x03(\v2\x19.switchyard.v1.NodeStatusR\x05nodes\x12&\n" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\x125\n" +
 	"\asummary\x18\x03 \x01(\v2\x1b.switchyard.v1.FleetSummaryR\asummary\x128\n" +
-	"\breplicas\x18\x04 \x03(\v2\x1c.switchyard.v1.ReplicaStatusR\breplicas\"\xc8\x02\n" +
+	"\breplicas\x18\x04 \x03(\v2\x1c.switchyard.v1.ReplicaStatusR\breplicas\"\xfa\x02\n" +
 	"\fFleetSummary\x12\x14\n" +
 	"\x05nodes\x18\x01 \x01(\rR\x05nodes\x12\x17\n" +
 	"\ain_sync\x18\x02 \x01(\rR\x06inSync\x12\x16\n" +
@@ -1659,11 +1722,12 @@ const file_switchyard_v1_inspect_proto_rawDesc = "" +
 	"\amax_lag\x18\b \x01(\v2\x19.google.protobuf.DurationR\x06maxLag\x12\x16\n" +
 	"\x06shadow\x18\t \x01(\rR\x06shadow\x126\n" +
 	"\tmigration\x18\n" +
-	" \x01(\v2\x18.switchyard.v1.MigrationR\tmigration\"S\n" +
+	" \x01(\v2\x18.switchyard.v1.MigrationR\tmigration\x120\n" +
+	"\x05guard\x18\v \x01(\v2\x1a.switchyard.v1.GuardStatusR\x05guard\"S\n" +
 	"\tMigration\x12\x18\n" +
 	"\awaiting\x18\x01 \x01(\rR\awaiting\x12\x16\n" +
 	"\x06moving\x18\x02 \x01(\rR\x06moving\x12\x14\n" +
-	"\x05moved\x18\x03 \x01(\rR\x05moved\"\xd0\x02\n" +
+	"\x05moved\x18\x03 \x01(\rR\x05moved\"\x82\x03\n" +
 	"\rReplicaStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x121\n" +
@@ -1674,15 +1738,19 @@ const file_switchyard_v1_inspect_proto_rawDesc = "" +
 	"\bservices\x18\a \x01(\rR\bservices\x12:\n" +
 	"\vcontact_age\x18\b \x01(\v2\x19.google.protobuf.DurationR\n" +
 	"contactAge\x12<\n" +
-	"\vpropagation\x18\t \x03(\v2\x1a.switchyard.v1.PropagationR\vpropagation\"\xaf\x01\n" +
+	"\vpropagation\x18\t \x03(\v2\x1a.switchyard.v1.PropagationR\vpropagation\x120\n" +
+	"\x05guard\x18\n" +
+	" \x01(\v2\x1a.switchyard.v1.GuardStatusR\x05guard\"\xaf\x01\n" +
 	"\vPropagation\x120\n" +
 	"\x05start\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x05start\x12+\n" +
 	"\x03p50\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x03p50\x12+\n" +
 	"\x03p99\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x03p99\x12\x14\n" +
-	"\x05count\x18\x04 \x01(\rR\x05count\"\\\n" +
+	"\x05count\x18\x04 \x01(\rR\x05count\"\x95\x01\n" +
 	"\vWaitRequest\x12\x18\n" +
 	"\aservice\x18\x01 \x01(\tR\aservice\x123\n" +
-	"\atimeout\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\atimeout\"\xcf\x01\n" +
+	"\atimeout\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\atimeout\x12\x1a\n" +
+	"\bendpoint\x18\x03 \x01(\tR\bendpoint\x12\x1b\n" +
+	"\tskip_down\x18\x04 \x01(\bR\bskipDown\"\xa5\x02\n" +
 	"\fWaitResponse\x12\x12\n" +
 	"\x04done\x18\x01 \x01(\bR\x04done\x12\x18\n" +
 	"\aproxied\x18\x02 \x01(\bR\aproxied\x12\x14\n" +
@@ -1691,7 +1759,10 @@ const file_switchyard_v1_inspect_proto_rawDesc = "" +
 	"stragglers\x18\x04 \x03(\v2\x18.switchyard.v1.StragglerR\n" +
 	"stragglers\x12'\n" +
 	"\x0fstraggler_count\x18\x05 \x01(\rR\x0estragglerCount\x12\x18\n" +
-	"\ashadows\x18\x06 \x01(\rR\ashadows\"7\n" +
+	"\ashadows\x18\x06 \x01(\rR\ashadows\x12\x12\n" +
+	"\x04down\x18\a \x01(\rR\x04down\x12\x17\n" +
+	"\aused_by\x18\b \x03(\tR\x06usedBy\x12'\n" +
+	"\x04hold\x18\t \x01(\v2\x13.switchyard.v1.HoldR\x04hold\"7\n" +
 	"\tStraggler\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x16\n" +
 	"\x06reason\x18\x02 \x01(\tR\x06reason\"\x91\x05\n" +
@@ -1779,15 +1850,17 @@ var file_switchyard_v1_inspect_proto_goTypes = []any{
 	(*durationpb.Duration)(nil),   // 19: google.protobuf.Duration
 	(Protocol)(0),                 // 20: switchyard.v1.Protocol
 	(Layer)(0),                    // 21: switchyard.v1.Layer
-	(*timestamppb.Timestamp)(nil), // 22: google.protobuf.Timestamp
-	(*ServiceFault)(nil),          // 23: switchyard.v1.ServiceFault
-	(Proxy)(0),                    // 24: switchyard.v1.Proxy
-	(*ExplainRequest)(nil),        // 25: switchyard.v1.ExplainRequest
-	(*CheckRequest)(nil),          // 26: switchyard.v1.CheckRequest
-	(*DiffRequest)(nil),           // 27: switchyard.v1.DiffRequest
-	(*ExplainResponse)(nil),       // 28: switchyard.v1.ExplainResponse
-	(*CheckResponse)(nil),         // 29: switchyard.v1.CheckResponse
-	(*DiffResponse)(nil),          // 30: switchyard.v1.DiffResponse
+	(*GuardStatus)(nil),           // 22: switchyard.v1.GuardStatus
+	(*timestamppb.Timestamp)(nil), // 23: google.protobuf.Timestamp
+	(*Hold)(nil),                  // 24: switchyard.v1.Hold
+	(*ServiceFault)(nil),          // 25: switchyard.v1.ServiceFault
+	(Proxy)(0),                    // 26: switchyard.v1.Proxy
+	(*ExplainRequest)(nil),        // 27: switchyard.v1.ExplainRequest
+	(*CheckRequest)(nil),          // 28: switchyard.v1.CheckRequest
+	(*DiffRequest)(nil),           // 29: switchyard.v1.DiffRequest
+	(*ExplainResponse)(nil),       // 30: switchyard.v1.ExplainResponse
+	(*CheckResponse)(nil),         // 31: switchyard.v1.CheckResponse
+	(*DiffResponse)(nil),          // 32: switchyard.v1.DiffResponse
 }
 var file_switchyard_v1_inspect_proto_depIdxs = []int32{
 	4,  // 0: switchyard.v1.GetSnapshotResponse.summary:type_name -> switchyard.v1.SnapshotSummary
@@ -1804,38 +1877,41 @@ var file_switchyard_v1_inspect_proto_depIdxs = []int32{
 	12, // 11: switchyard.v1.ListNodesResponse.replicas:type_name -> switchyard.v1.ReplicaStatus
 	19, // 12: switchyard.v1.FleetSummary.max_lag:type_name -> google.protobuf.Duration
 	11, // 13: switchyard.v1.FleetSummary.migration:type_name -> switchyard.v1.Migration
-	0,  // 14: switchyard.v1.ReplicaStatus.state:type_name -> switchyard.v1.ReplicaState
-	19, // 15: switchyard.v1.ReplicaStatus.contact_age:type_name -> google.protobuf.Duration
-	13, // 16: switchyard.v1.ReplicaStatus.propagation:type_name -> switchyard.v1.Propagation
-	22, // 17: switchyard.v1.Propagation.start:type_name -> google.protobuf.Timestamp
-	19, // 18: switchyard.v1.Propagation.p50:type_name -> google.protobuf.Duration
-	19, // 19: switchyard.v1.Propagation.p99:type_name -> google.protobuf.Duration
-	19, // 20: switchyard.v1.WaitRequest.timeout:type_name -> google.protobuf.Duration
-	16, // 21: switchyard.v1.WaitResponse.stragglers:type_name -> switchyard.v1.Straggler
-	1,  // 22: switchyard.v1.NodeStatus.state:type_name -> switchyard.v1.NodeState
-	22, // 23: switchyard.v1.NodeStatus.last_sync:type_name -> google.protobuf.Timestamp
-	19, // 24: switchyard.v1.NodeStatus.last_sync_duration:type_name -> google.protobuf.Duration
-	19, // 25: switchyard.v1.NodeStatus.lag:type_name -> google.protobuf.Duration
-	23, // 26: switchyard.v1.NodeStatus.faults:type_name -> switchyard.v1.ServiceFault
-	19, // 27: switchyard.v1.NodeStatus.report_age:type_name -> google.protobuf.Duration
-	24, // 28: switchyard.v1.NodeStatus.proxy:type_name -> switchyard.v1.Proxy
-	2,  // 29: switchyard.v1.Inspect.GetSnapshot:input_type -> switchyard.v1.GetSnapshotRequest
-	8,  // 30: switchyard.v1.Inspect.ListNodes:input_type -> switchyard.v1.ListNodesRequest
-	25, // 31: switchyard.v1.Inspect.Explain:input_type -> switchyard.v1.ExplainRequest
-	14, // 32: switchyard.v1.Inspect.Wait:input_type -> switchyard.v1.WaitRequest
-	26, // 33: switchyard.v1.Inspect.Check:input_type -> switchyard.v1.CheckRequest
-	27, // 34: switchyard.v1.Inspect.Diff:input_type -> switchyard.v1.DiffRequest
-	3,  // 35: switchyard.v1.Inspect.GetSnapshot:output_type -> switchyard.v1.GetSnapshotResponse
-	9,  // 36: switchyard.v1.Inspect.ListNodes:output_type -> switchyard.v1.ListNodesResponse
-	28, // 37: switchyard.v1.Inspect.Explain:output_type -> switchyard.v1.ExplainResponse
-	15, // 38: switchyard.v1.Inspect.Wait:output_type -> switchyard.v1.WaitResponse
-	29, // 39: switchyard.v1.Inspect.Check:output_type -> switchyard.v1.CheckResponse
-	30, // 40: switchyard.v1.Inspect.Diff:output_type -> switchyard.v1.DiffResponse
-	35, // [35:41] is the sub-list for method output_type
-	29, // [29:35] is the sub-list for method input_type
-	29, // [29:29] is the sub-list for extension type_name
-	29, // [29:29] is the sub-list for extension extendee
-	0,  // [0:29] is the sub-list for field type_name
+	22, // 14: switchyard.v1.FleetSummary.guard:type_name -> switchyard.v1.GuardStatus
+	0,  // 15: switchyard.v1.ReplicaStatus.state:type_name -> switchyard.v1.ReplicaState
+	19, // 16: switchyard.v1.ReplicaStatus.contact_age:type_name -> google.protobuf.Duration
+	13, // 17: switchyard.v1.ReplicaStatus.propagation:type_name -> switchyard.v1.Propagation
+	22, // 18: switchyard.v1.ReplicaStatus.guard:type_name -> switchyard.v1.GuardStatus
+	23, // 19: switchyard.v1.Propagation.start:type_name -> google.protobuf.Timestamp
+	19, // 20: switchyard.v1.Propagation.p50:type_name -> google.protobuf.Duration
+	19, // 21: switchyard.v1.Propagation.p99:type_name -> google.protobuf.Duration
+	19, // 22: switchyard.v1.WaitRequest.timeout:type_name -> google.protobuf.Duration
+	16, // 23: switchyard.v1.WaitResponse.stragglers:type_name -> switchyard.v1.Straggler
+	24, // 24: switchyard.v1.WaitResponse.hold:type_name -> switchyard.v1.Hold
+	1,  // 25: switchyard.v1.NodeStatus.state:type_name -> switchyard.v1.NodeState
+	23, // 26: switchyard.v1.NodeStatus.last_sync:type_name -> google.protobuf.Timestamp
+	19, // 27: switchyard.v1.NodeStatus.last_sync_duration:type_name -> google.protobuf.Duration
+	19, // 28: switchyard.v1.NodeStatus.lag:type_name -> google.protobuf.Duration
+	25, // 29: switchyard.v1.NodeStatus.faults:type_name -> switchyard.v1.ServiceFault
+	19, // 30: switchyard.v1.NodeStatus.report_age:type_name -> google.protobuf.Duration
+	26, // 31: switchyard.v1.NodeStatus.proxy:type_name -> switchyard.v1.Proxy
+	2,  // 32: switchyard.v1.Inspect.GetSnapshot:input_type -> switchyard.v1.GetSnapshotRequest
+	8,  // 33: switchyard.v1.Inspect.ListNodes:input_type -> switchyard.v1.ListNodesRequest
+	27, // 34: switchyard.v1.Inspect.Explain:input_type -> switchyard.v1.ExplainRequest
+	14, // 35: switchyard.v1.Inspect.Wait:input_type -> switchyard.v1.WaitRequest
+	28, // 36: switchyard.v1.Inspect.Check:input_type -> switchyard.v1.CheckRequest
+	29, // 37: switchyard.v1.Inspect.Diff:input_type -> switchyard.v1.DiffRequest
+	3,  // 38: switchyard.v1.Inspect.GetSnapshot:output_type -> switchyard.v1.GetSnapshotResponse
+	9,  // 39: switchyard.v1.Inspect.ListNodes:output_type -> switchyard.v1.ListNodesResponse
+	30, // 40: switchyard.v1.Inspect.Explain:output_type -> switchyard.v1.ExplainResponse
+	15, // 41: switchyard.v1.Inspect.Wait:output_type -> switchyard.v1.WaitResponse
+	31, // 42: switchyard.v1.Inspect.Check:output_type -> switchyard.v1.CheckResponse
+	32, // 43: switchyard.v1.Inspect.Diff:output_type -> switchyard.v1.DiffResponse
+	38, // [38:44] is the sub-list for method output_type
+	32, // [32:38] is the sub-list for method input_type
+	32, // [32:32] is the sub-list for extension type_name
+	32, // [32:32] is the sub-list for extension extendee
+	0,  // [0:32] is the sub-list for field type_name
 }
 
 func init() { file_switchyard_v1_inspect_proto_init() }
@@ -1845,6 +1921,7 @@ func file_switchyard_v1_inspect_proto_init() {
 	}
 	file_switchyard_v1_explain_proto_init()
 	file_switchyard_v1_feed_proto_init()
+	file_switchyard_v1_guard_proto_init()
 	file_switchyard_v1_records_proto_init()
 	file_switchyard_v1_survey_proto_init()
 	type x struct{}

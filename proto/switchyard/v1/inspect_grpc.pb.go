@@ -46,7 +46,8 @@ type InspectClient interface {
 	// the node read its kernel back to see that it agrees.
 	Explain(ctx context.Context, in *ExplainRequest, opts ...grpc.CallOption) (*ExplainResponse, error)
 	// Wait returns when a Service and its slices, as they stand at the time of the
-	// call, are in the kernel of every node that should have an agent.
+	// call, are in the kernel of every node that should have an agent. Given an
+	// endpoint, it returns when no node would pick that IP for a new connection.
 	Wait(ctx context.Context, in *WaitRequest, opts ...grpc.CallOption) (*WaitResponse, error)
 	// Check has agents, shadow or live, say what would go wrong on their hosts
 	// after a switch from kube-proxy.
@@ -154,7 +155,8 @@ type InspectServer interface {
 	// the node read its kernel back to see that it agrees.
 	Explain(context.Context, *ExplainRequest) (*ExplainResponse, error)
 	// Wait returns when a Service and its slices, as they stand at the time of the
-	// call, are in the kernel of every node that should have an agent.
+	// call, are in the kernel of every node that should have an agent. Given an
+	// endpoint, it returns when no node would pick that IP for a new connection.
 	Wait(context.Context, *WaitRequest) (*WaitResponse, error)
 	// Check has agents, shadow or live, say what would go wrong on their hosts
 	// after a switch from kube-proxy.

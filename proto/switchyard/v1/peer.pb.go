@@ -494,11 +494,319 @@ func (x *ConfirmResponse) GetAbsent() []string {
 	return nil
 }
 
+// Names endpoints.
+type CheckGoneRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// IPs, of 4 or 16 bytes in network order.
+	Addresses [][]byte `protobuf:"bytes,1,rep,name=addresses,proto3" json:"addresses,omitempty"`
+	// If set, the nodes that have not confirmed this revision are named.
+	NameNodesBefore uint64 `protobuf:"varint,2,opt,name=name_nodes_before,json=nameNodesBefore,proto3" json:"name_nodes_before,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
+}
+
+func (x *CheckGoneRequest) Reset() {
+	*x = CheckGoneRequest{}
+	mi := &file_switchyard_v1_peer_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CheckGoneRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CheckGoneRequest) ProtoMessage() {}
+
+func (x *CheckGoneRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_switchyard_v1_peer_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CheckGoneRequest.ProtoReflect.Descriptor instead.
+func (*CheckGoneRequest) Descriptor() ([]byte, []int) {
+	return file_switchyard_v1_peer_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *CheckGoneRequest) GetAddresses() [][]byte {
+	if x != nil {
+		return x.Addresses
+	}
+	return nil
+}
+
+func (x *CheckGoneRequest) GetNameNodesBefore() uint64 {
+	if x != nil {
+		return x.NameNodesBefore
+	}
+	return 0
+}
+
+// One replica's part of a drain.
+type CheckGoneResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Differs for each process.
+	Instance string `protobuf:"bytes,1,opt,name=instance,proto3" json:"instance,omitempty"`
+	// The newest revision, and the newest that every live agent has in its kernel.
+	Revision          uint64 `protobuf:"varint,2,opt,name=revision,proto3" json:"revision,omitempty"`
+	ConfirmedRevision uint64 `protobuf:"varint,3,opt,name=confirmed_revision,json=confirmedRevision,proto3" json:"confirmed_revision,omitempty"`
+	// The addresses that some node picks, at that revision or because it cannot
+	// program a Service.
+	Picked []*PickedAddress `protobuf:"bytes,4,rep,name=picked,proto3" json:"picked,omitempty"`
+	// The nodes that have a live agent on this replica.
+	LiveNodes uint32 `protobuf:"varint,5,opt,name=live_nodes,json=liveNodes,proto3" json:"live_nodes,omitempty"`
+	// kube-proxy serves some of this replica's nodes.
+	BesideKubeProxy bool `protobuf:"varint,6,opt,name=beside_kube_proxy,json=besideKubeProxy,proto3" json:"beside_kube_proxy,omitempty"`
+	// The nodes that were to be named.
+	LateNodes []string `protobuf:"bytes,7,rep,name=late_nodes,json=lateNodes,proto3" json:"late_nodes,omitempty"`
+	// The Nodes that should have an agent, on any replica.
+	WantedNodes   uint32 `protobuf:"varint,8,opt,name=wanted_nodes,json=wantedNodes,proto3" json:"wanted_nodes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CheckGoneResponse) Reset() {
+	*x = CheckGoneResponse{}
+	mi := &file_switchyard_v1_peer_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CheckGoneResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CheckGoneResponse) ProtoMessage() {}
+
+func (x *CheckGoneResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_switchyard_v1_peer_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CheckGoneResponse.ProtoReflect.Descriptor instead.
+func (*CheckGoneResponse) Descriptor() ([]byte, []int) {
+	return file_switchyard_v1_peer_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *CheckGoneResponse) GetInstance() string {
+	if x != nil {
+		return x.Instance
+	}
+	return ""
+}
+
+func (x *CheckGoneResponse) GetRevision() uint64 {
+	if x != nil {
+		return x.Revision
+	}
+	return 0
+}
+
+func (x *CheckGoneResponse) GetConfirmedRevision() uint64 {
+	if x != nil {
+		return x.ConfirmedRevision
+	}
+	return 0
+}
+
+func (x *CheckGoneResponse) GetPicked() []*PickedAddress {
+	if x != nil {
+		return x.Picked
+	}
+	return nil
+}
+
+func (x *CheckGoneResponse) GetLiveNodes() uint32 {
+	if x != nil {
+		return x.LiveNodes
+	}
+	return 0
+}
+
+func (x *CheckGoneResponse) GetBesideKubeProxy() bool {
+	if x != nil {
+		return x.BesideKubeProxy
+	}
+	return false
+}
+
+func (x *CheckGoneResponse) GetLateNodes() []string {
+	if x != nil {
+		return x.LateNodes
+	}
+	return nil
+}
+
+func (x *CheckGoneResponse) GetWantedNodes() uint32 {
+	if x != nil {
+		return x.WantedNodes
+	}
+	return 0
+}
+
+// An IP that nodes send new connections to.
+type PickedAddress struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Address []byte                 `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
+	// At most 20 of the Services that pick it, as namespace/name.
+	Services      []string `protobuf:"bytes,2,rep,name=services,proto3" json:"services,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PickedAddress) Reset() {
+	*x = PickedAddress{}
+	mi := &file_switchyard_v1_peer_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PickedAddress) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PickedAddress) ProtoMessage() {}
+
+func (x *PickedAddress) ProtoReflect() protoreflect.Message {
+	mi := &file_switchyard_v1_peer_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PickedAddress.ProtoReflect.Descriptor instead.
+func (*PickedAddress) Descriptor() ([]byte, []int) {
+	return file_switchyard_v1_peer_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *PickedAddress) GetAddress() []byte {
+	if x != nil {
+		return x.Address
+	}
+	return nil
+}
+
+func (x *PickedAddress) GetServices() []string {
+	if x != nil {
+		return x.Services
+	}
+	return nil
+}
+
+// Asks for a replica's holds.
+type ListHoldsRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListHoldsRequest) Reset() {
+	*x = ListHoldsRequest{}
+	mi := &file_switchyard_v1_peer_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListHoldsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListHoldsRequest) ProtoMessage() {}
+
+func (x *ListHoldsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_switchyard_v1_peer_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListHoldsRequest.ProtoReflect.Descriptor instead.
+func (*ListHoldsRequest) Descriptor() ([]byte, []int) {
+	return file_switchyard_v1_peer_proto_rawDescGZIP(), []int{11}
+}
+
+// A part of the list.
+type ListHoldsResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Endpoints     []*HeldEndpoint        `protobuf:"bytes,1,rep,name=endpoints,proto3" json:"endpoints,omitempty"`
+	Slices        []*HeldSlice           `protobuf:"bytes,2,rep,name=slices,proto3" json:"slices,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListHoldsResponse) Reset() {
+	*x = ListHoldsResponse{}
+	mi := &file_switchyard_v1_peer_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListHoldsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListHoldsResponse) ProtoMessage() {}
+
+func (x *ListHoldsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_switchyard_v1_peer_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListHoldsResponse.ProtoReflect.Descriptor instead.
+func (*ListHoldsResponse) Descriptor() ([]byte, []int) {
+	return file_switchyard_v1_peer_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *ListHoldsResponse) GetEndpoints() []*HeldEndpoint {
+	if x != nil {
+		return x.Endpoints
+	}
+	return nil
+}
+
+func (x *ListHoldsResponse) GetSlices() []*HeldSlice {
+	if x != nil {
+		return x.Slices
+	}
+	return nil
+}
+
 var File_switchyard_v1_peer_proto protoreflect.FileDescriptor
 
 const file_switchyard_v1_peer_proto_rawDesc = "" +
 	"\n" +
-	"\x18switchyard/v1/peer.proto\x12\rswitchyard.v1\x1a\x18switchyard/v1/feed.proto\x1a\x1bswitchyard/v1/inspect.proto\"(\n" +
+	"\x18switchyard/v1/peer.proto\x12\rswitchyard.v1\x1a\x18switchyard/v1/feed.proto\x1a\x19switchyard/v1/guard.proto\x1a\x1bswitchyard/v1/inspect.proto\"(\n" +
 	"\x0eListOwnRequest\x12\x16\n" +
 	"\x06caller\x18\x01 \x01(\tR\x06caller\"\xcb\x01\n" +
 	"\x0fListOwnResponse\x12\x1a\n" +
@@ -530,13 +838,36 @@ const file_switchyard_v1_peer_proto_rawDesc = "" +
 	"\tcaught_up\x18\x02 \x01(\bR\bcaughtUp\x12\x1c\n" +
 	"\tconfirmed\x18\x03 \x03(\tR\tconfirmed\x122\n" +
 	"\arefused\x18\x04 \x03(\v2\x18.switchyard.v1.StragglerR\arefused\x12\x16\n" +
-	"\x06absent\x18\x05 \x03(\tR\x06absent2\xaf\x02\n" +
+	"\x06absent\x18\x05 \x03(\tR\x06absent\"\\\n" +
+	"\x10CheckGoneRequest\x12\x1c\n" +
+	"\taddresses\x18\x01 \x03(\fR\taddresses\x12*\n" +
+	"\x11name_nodes_before\x18\x02 \x01(\x04R\x0fnameNodesBefore\"\xbd\x02\n" +
+	"\x11CheckGoneResponse\x12\x1a\n" +
+	"\binstance\x18\x01 \x01(\tR\binstance\x12\x1a\n" +
+	"\brevision\x18\x02 \x01(\x04R\brevision\x12-\n" +
+	"\x12confirmed_revision\x18\x03 \x01(\x04R\x11confirmedRevision\x124\n" +
+	"\x06picked\x18\x04 \x03(\v2\x1c.switchyard.v1.PickedAddressR\x06picked\x12\x1d\n" +
+	"\n" +
+	"live_nodes\x18\x05 \x01(\rR\tliveNodes\x12*\n" +
+	"\x11beside_kube_proxy\x18\x06 \x01(\bR\x0fbesideKubeProxy\x12\x1d\n" +
+	"\n" +
+	"late_nodes\x18\a \x03(\tR\tlateNodes\x12!\n" +
+	"\fwanted_nodes\x18\b \x01(\rR\vwantedNodes\"E\n" +
+	"\rPickedAddress\x12\x18\n" +
+	"\aaddress\x18\x01 \x01(\fR\aaddress\x12\x1a\n" +
+	"\bservices\x18\x02 \x03(\tR\bservices\"\x12\n" +
+	"\x10ListHoldsRequest\"\x80\x01\n" +
+	"\x11ListHoldsResponse\x129\n" +
+	"\tendpoints\x18\x01 \x03(\v2\x1b.switchyard.v1.HeldEndpointR\tendpoints\x120\n" +
+	"\x06slices\x18\x02 \x03(\v2\x18.switchyard.v1.HeldSliceR\x06slices2\xd1\x03\n" +
 	"\x04Peer\x12J\n" +
 	"\aListOwn\x12\x1d.switchyard.v1.ListOwnRequest\x1a\x1e.switchyard.v1.ListOwnResponse0\x01\x12Q\n" +
 	"\n" +
 	"ReadKernel\x12 .switchyard.v1.ReadKernelRequest\x1a!.switchyard.v1.ReadKernelResponse\x12J\n" +
 	"\aConfirm\x12\x1d.switchyard.v1.ConfirmRequest\x1a\x1e.switchyard.v1.ConfirmResponse0\x01\x12<\n" +
-	"\x03Ask\x12\x19.switchyard.v1.AskRequest\x1a\x1a.switchyard.v1.AskResponseBIZGgithub.com/switchyard-proxy/switchyard/proto/switchyard/v1;switchyardv1b\x06proto3"
+	"\x03Ask\x12\x19.switchyard.v1.AskRequest\x1a\x1a.switchyard.v1.AskResponse\x12N\n" +
+	"\tCheckGone\x12\x1f.switchyard.v1.CheckGoneRequest\x1a .switchyard.v1.CheckGoneResponse\x12P\n" +
+	"\tListHolds\x12\x1f.switchyard.v1.ListHoldsRequest\x1a .switchyard.v1.ListHoldsResponse0\x01BIZGgithub.com/switchyard-proxy/switchyard/proto/switchyard/v1;switchyardv1b\x06proto3"
 
 var (
 	file_switchyard_v1_peer_proto_rawDescOnce sync.Once
@@ -550,7 +881,7 @@ func file_switchyard_v1_peer_proto_rawDescGZIP() []byte {
 	return file_switchyard_v1_peer_proto_rawDescData
 }
 
-var file_switchyard_v1_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_switchyard_v1_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
 var file_switchyard_v1_peer_proto_goTypes = []any{
 	(*ListOwnRequest)(nil),     // 0: switchyard.v1.ListOwnRequest
 	(*ListOwnResponse)(nil),    // 1: switchyard.v1.ListOwnResponse
@@ -560,37 +891,51 @@ var file_switchyard_v1_peer_proto_goTypes = []any{
 	(*AskResponse)(nil),        // 5: switchyard.v1.AskResponse
 	(*ConfirmRequest)(nil),     // 6: switchyard.v1.ConfirmRequest
 	(*ConfirmResponse)(nil),    // 7: switchyard.v1.ConfirmResponse
-	nil,                        // 8: switchyard.v1.ConfirmRequest.SliceVersionsEntry
-	(*ReplicaStatus)(nil),      // 9: switchyard.v1.ReplicaStatus
-	(*NodeStatus)(nil),         // 10: switchyard.v1.NodeStatus
-	(*Answer)(nil),             // 11: switchyard.v1.Answer
-	(*Question)(nil),           // 12: switchyard.v1.Question
-	(*Versions)(nil),           // 13: switchyard.v1.Versions
-	(*Straggler)(nil),          // 14: switchyard.v1.Straggler
+	(*CheckGoneRequest)(nil),   // 8: switchyard.v1.CheckGoneRequest
+	(*CheckGoneResponse)(nil),  // 9: switchyard.v1.CheckGoneResponse
+	(*PickedAddress)(nil),      // 10: switchyard.v1.PickedAddress
+	(*ListHoldsRequest)(nil),   // 11: switchyard.v1.ListHoldsRequest
+	(*ListHoldsResponse)(nil),  // 12: switchyard.v1.ListHoldsResponse
+	nil,                        // 13: switchyard.v1.ConfirmRequest.SliceVersionsEntry
+	(*ReplicaStatus)(nil),      // 14: switchyard.v1.ReplicaStatus
+	(*NodeStatus)(nil),         // 15: switchyard.v1.NodeStatus
+	(*Answer)(nil),             // 16: switchyard.v1.Answer
+	(*Question)(nil),           // 17: switchyard.v1.Question
+	(*Versions)(nil),           // 18: switchyard.v1.Versions
+	(*Straggler)(nil),          // 19: switchyard.v1.Straggler
+	(*HeldEndpoint)(nil),       // 20: switchyard.v1.HeldEndpoint
+	(*HeldSlice)(nil),          // 21: switchyard.v1.HeldSlice
 }
 var file_switchyard_v1_peer_proto_depIdxs = []int32{
-	9,  // 0: switchyard.v1.ListOwnResponse.replica:type_name -> switchyard.v1.ReplicaStatus
-	10, // 1: switchyard.v1.ListOwnResponse.nodes:type_name -> switchyard.v1.NodeStatus
-	10, // 2: switchyard.v1.ListOwnResponse.shadows:type_name -> switchyard.v1.NodeStatus
-	11, // 3: switchyard.v1.ReadKernelResponse.answer:type_name -> switchyard.v1.Answer
-	12, // 4: switchyard.v1.AskRequest.question:type_name -> switchyard.v1.Question
-	11, // 5: switchyard.v1.AskResponse.answer:type_name -> switchyard.v1.Answer
-	8,  // 6: switchyard.v1.ConfirmRequest.slice_versions:type_name -> switchyard.v1.ConfirmRequest.SliceVersionsEntry
-	13, // 7: switchyard.v1.ConfirmRequest.read_at:type_name -> switchyard.v1.Versions
-	14, // 8: switchyard.v1.ConfirmResponse.refused:type_name -> switchyard.v1.Straggler
-	0,  // 9: switchyard.v1.Peer.ListOwn:input_type -> switchyard.v1.ListOwnRequest
-	2,  // 10: switchyard.v1.Peer.ReadKernel:input_type -> switchyard.v1.ReadKernelRequest
-	6,  // 11: switchyard.v1.Peer.Confirm:input_type -> switchyard.v1.ConfirmRequest
-	4,  // 12: switchyard.v1.Peer.Ask:input_type -> switchyard.v1.AskRequest
-	1,  // 13: switchyard.v1.Peer.ListOwn:output_type -> switchyard.v1.ListOwnResponse
-	3,  // 14: switchyard.v1.Peer.ReadKernel:output_type -> switchyard.v1.ReadKernelResponse
-	7,  // 15: switchyard.v1.Peer.Confirm:output_type -> switchyard.v1.ConfirmResponse
-	5,  // 16: switchyard.v1.Peer.Ask:output_type -> switchyard.v1.AskResponse
-	13, // [13:17] is the sub-list for method output_type
-	9,  // [9:13] is the sub-list for method input_type
-	9,  // [9:9] is the sub-list for extension type_name
-	9,  // [9:9] is the sub-list for extension extendee
-	0,  // [0:9] is the sub-list for field type_name
+	14, // 0: switchyard.v1.ListOwnResponse.replica:type_name -> switchyard.v1.ReplicaStatus
+	15, // 1: switchyard.v1.ListOwnResponse.nodes:type_name -> switchyard.v1.NodeStatus
+	15, // 2: switchyard.v1.ListOwnResponse.shadows:type_name -> switchyard.v1.NodeStatus
+	16, // 3: switchyard.v1.ReadKernelResponse.answer:type_name -> switchyard.v1.Answer
+	17, // 4: switchyard.v1.AskRequest.question:type_name -> switchyard.v1.Question
+	16, // 5: switchyard.v1.AskResponse.answer:type_name -> switchyard.v1.Answer
+	13, // 6: switchyard.v1.ConfirmRequest.slice_versions:type_name -> switchyard.v1.ConfirmRequest.SliceVersionsEntry
+	18, // 7: switchyard.v1.ConfirmRequest.read_at:type_name -> switchyard.v1.Versions
+	19, // 8: switchyard.v1.ConfirmResponse.refused:type_name -> switchyard.v1.Straggler
+	10, // 9: switchyard.v1.CheckGoneResponse.picked:type_name -> switchyard.v1.PickedAddress
+	20, // 10: switchyard.v1.ListHoldsResponse.endpoints:type_name -> switchyard.v1.HeldEndpoint
+	21, // 11: switchyard.v1.ListHoldsResponse.slices:type_name -> switchyard.v1.HeldSlice
+	0,  // 12: switchyard.v1.Peer.ListOwn:input_type -> switchyard.v1.ListOwnRequest
+	2,  // 13: switchyard.v1.Peer.ReadKernel:input_type -> switchyard.v1.ReadKernelRequest
+	6,  // 14: switchyard.v1.Peer.Confirm:input_type -> switchyard.v1.ConfirmRequest
+	4,  // 15: switchyard.v1.Peer.Ask:input_type -> switchyard.v1.AskRequest
+	8,  // 16: switchyard.v1.Peer.CheckGone:input_type -> switchyard.v1.CheckGoneRequest
+	11, // 17: switchyard.v1.Peer.ListHolds:input_type -> switchyard.v1.ListHoldsRequest
+	1,  // 18: switchyard.v1.Peer.ListOwn:output_type -> switchyard.v1.ListOwnResponse
+	3,  // 19: switchyard.v1.Peer.ReadKernel:output_type -> switchyard.v1.ReadKernelResponse
+	7,  // 20: switchyard.v1.Peer.Confirm:output_type -> switchyard.v1.ConfirmResponse
+	5,  // 21: switchyard.v1.Peer.Ask:output_type -> switchyard.v1.AskResponse
+	9,  // 22: switchyard.v1.Peer.CheckGone:output_type -> switchyard.v1.CheckGoneResponse
+	12, // 23: switchyard.v1.Peer.ListHolds:output_type -> switchyard.v1.ListHoldsResponse
+	18, // [18:24] is the sub-list for method output_type
+	12, // [12:18] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_switchyard_v1_peer_proto_init() }
@@ -599,6 +944,7 @@ func file_switchyard_v1_peer_proto_init() {
 		return
 	}
 	file_switchyard_v1_feed_proto_init()
+	file_switchyard_v1_guard_proto_init()
 	file_switchyard_v1_inspect_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -606,7 +952,7 @@ func file_switchyard_v1_peer_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_switchyard_v1_peer_proto_rawDesc), len(file_switchyard_v1_peer_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   9,
+			NumMessages:   14,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

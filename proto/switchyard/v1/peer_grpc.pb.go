@@ -23,6 +23,8 @@ const (
 	Peer_ReadKernel_FullMethodName = "/switchyard.v1.Peer/ReadKernel"
 	Peer_Confirm_FullMethodName    = "/switchyard.v1.Peer/Confirm"
 	Peer_Ask_FullMethodName        = "/switchyard.v1.Peer/Ask"
+	Peer_CheckGone_FullMethodName  = "/switchyard.v1.Peer/CheckGone"
+	Peer_ListHolds_FullMethodName  = "/switchyard.v1.Peer/ListHolds"
 )
 
 // PeerClient is the client API for Peer service.
@@ -42,6 +44,11 @@ type PeerClient interface {
 	Confirm(ctx context.Context, in *ConfirmRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ConfirmResponse], error)
 	// Ask puts any question to a connected agent.
 	Ask(ctx context.Context, in *AskRequest, opts ...grpc.CallOption) (*AskResponse, error)
+	// CheckGone says at once which of some IPs the replica's view still picks, and
+	// how far its agents have come. If any is gone, it has them confirm the view.
+	CheckGone(ctx context.Context, in *CheckGoneRequest, opts ...grpc.CallOption) (*CheckGoneResponse, error)
+	// ListHolds streams all that the replica's endpoint guard holds, or would.
+	ListHolds(ctx context.Context, in *ListHoldsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ListHoldsResponse], error)
 }
 
 type peerClient struct {
@@ -110,6 +117,35 @@ func (c *peerClient) Ask(ctx context.Context, in *AskRequest, opts ...grpc.CallO
 	return out, nil
 }
 
+func (c *peerClient) CheckGone(ctx context.Context, in *CheckGoneRequest, opts ...grpc.CallOption) (*CheckGoneResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CheckGoneResponse)
+	err := c.cc.Invoke(ctx, Peer_CheckGone_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *peerClient) ListHolds(ctx context.Context, in *ListHoldsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ListHoldsResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &Peer_ServiceDesc.Streams[2], Peer_ListHolds_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[ListHoldsRequest, ListHoldsResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Peer_ListHoldsClient = grpc.ServerStreamingClient[ListHoldsResponse]
+
 // PeerServer is the server API for Peer service.
 // All implementations must embed UnimplementedPeerServer
 // for forward compatibility.
@@ -127,6 +163,11 @@ type PeerServer interface {
 	Confirm(*ConfirmRequest, grpc.ServerStreamingServer[ConfirmResponse]) error
 	// Ask puts any question to a connected agent.
 	Ask(context.Context, *AskRequest) (*AskResponse, error)
+	// CheckGone says at once which of some IPs the replica's view still picks, and
+	// how far its agents have come. If any is gone, it has them confirm the view.
+	CheckGone(context.Context, *CheckGoneRequest) (*CheckGoneResponse, error)
+	// ListHolds streams all that the replica's endpoint guard holds, or would.
+	ListHolds(*ListHoldsRequest, grpc.ServerStreamingServer[ListHoldsResponse]) error
 	mustEmbedUnimplementedPeerServer()
 }
 
@@ -148,6 +189,12 @@ func (UnimplementedPeerServer) Confirm(*ConfirmRequest, grpc.ServerStreamingServ
 }
 func (UnimplementedPeerServer) Ask(context.Context, *AskRequest) (*AskResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Ask not implemented")
+}
+func (UnimplementedPeerServer) CheckGone(context.Context, *CheckGoneRequest) (*CheckGoneResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method CheckGone not implemented")
+}
+func (UnimplementedPeerServer) ListHolds(*ListHoldsRequest, grpc.ServerStreamingServer[ListHoldsResponse]) error {
+	return status.Error(codes.Unimplemented, "method ListHolds not implemented")
 }
 func (UnimplementedPeerServer) mustEmbedUnimplementedPeerServer() {}
 func (UnimplementedPeerServer) testEmbeddedByValue()              {}
@@ -228,6 +275,35 @@ func _Peer_Ask_Handler(srv interface{}, ctx context.Context, dec func(interface{
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Peer_CheckGone_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CheckGoneRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(PeerServer).CheckGone(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Peer_CheckGone_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(PeerServer).CheckGone(ctx, req.(*CheckGoneRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Peer_ListHolds_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(ListHoldsRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(PeerServer).ListHolds(m, &grpc.GenericServerStream[ListHoldsRequest, ListHoldsResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Peer_ListHoldsServer = grpc.ServerStreamingServer[ListHoldsResponse]
+
 // Peer_ServiceDesc is the grpc.ServiceDesc for Peer service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -243,6 +319,10 @@ var Peer_ServiceDesc = grpc.ServiceDesc{
 			MethodName: "Ask",
 			Handler:    _Peer_Ask_Handler,
 		},
+		{
+			MethodName: "CheckGone",
+			Handler:    _Peer_CheckGone_Handler,
+		},
 	},
 	Streams: []grpc.StreamDesc{
 		{
@@ -253,6 +333,11 @@ var Peer_ServiceDesc = grpc.ServiceDesc{
 		{
 			StreamName:    "Confirm",
 			Handler:       _Peer_Confirm_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "ListHolds",
+			Handler:       _Peer_ListHolds_Handler,
 			ServerStreams: true,
 		},
 	},

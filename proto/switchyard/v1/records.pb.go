@@ -87,6 +87,9 @@ const (
 	Role_ROLE_LOCAL Role = 2
 	// It takes no new traffic but still serves, so its UDP flows are kept.
 	Role_ROLE_LINGERING Role = 3
+	// It runs on this node, and takes no traffic under the Local policy. The agent
+	// needs its address for the drain hook.
+	Role_ROLE_IDLE Role = 4
 )
 
 // Enum value maps for Role.
@@ -96,12 +99,14 @@ var (
 		1: "ROLE_CLUSTER",
 		2: "ROLE_LOCAL",
 		3: "ROLE_LINGERING",
+		4: "ROLE_IDLE",
 	}
 	Role_value = map[string]int32{
 		"ROLE_UNSPECIFIED": 0,
 		"ROLE_CLUSTER":     1,
 		"ROLE_LOCAL":       2,
 		"ROLE_LINGERING":   3,
+		"ROLE_IDLE":        4,
 	}
 )
 
@@ -858,13 +863,14 @@ const file_switchyard_v1_records_proto_rawDesc = "" +
 	"\x14PROTOCOL_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fPROTOCOL_TCP\x10\x01\x12\x10\n" +
 	"\fPROTOCOL_UDP\x10\x02\x12\x11\n" +
-	"\rPROTOCOL_SCTP\x10\x03*R\n" +
+	"\rPROTOCOL_SCTP\x10\x03*a\n" +
 	"\x04Role\x12\x14\n" +
 	"\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fROLE_CLUSTER\x10\x01\x12\x0e\n" +
 	"\n" +
 	"ROLE_LOCAL\x10\x02\x12\x12\n" +
-	"\x0eROLE_LINGERING\x10\x03BIZGgithub.com/switchyard-proxy/switchyard/proto/switchyard/v1;switchyardv1b\x06proto3"
+	"\x0eROLE_LINGERING\x10\x03\x12\r\n" +
+	"\tROLE_IDLE\x10\x04BIZGgithub.com/switchyard-proxy/switchyard/proto/switchyard/v1;switchyardv1b\x06proto3"
 
 var (
 	file_switchyard_v1_records_proto_rawDescOnce sync.Once

@@ -22,3 +22,10 @@ func Node(n *lab.Node, zone string) *corev1.Node {
 	}
 	return node
 }
+
+// NodeThatIs returns the object for a lab node whose Ready condition has a status.
+func NodeThatIs(n *lab.Node, ready corev1.ConditionStatus) *corev1.Node {
+	node := Node(n, "")
+	node.Status.Conditions = []corev1.NodeCondition{{Type: corev1.NodeReady, Status: ready}}
+	return node
+}

@@ -3,6 +3,7 @@ package objects
 import (
 	"strings"
 
+	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -13,14 +14,16 @@ import (
 type Endpoint struct {
 	IP lab.Addrs
 	// Node is empty for an endpoint that names none.
-	Node       string
+	Node string
+	// Pod is empty for one that names none.
+	Pod        string
 	Conditions discoveryv1.EndpointConditions
 	Hints      discoveryv1.EndpointHints
 }
 
 // Ready returns a pod as a ready endpoint.
 func Ready(pod *lab.Pod) Endpoint {
-	return Endpoint{IP: pod.IP, Node: pod.Node.Name}.With(true, true, false)
+	return Endpoint{IP: pod.IP, Node: pod.Node.Name, Pod: pod.Name}.With(true, true, false)
 }
 
 // Unready returns a pod as an endpoint that does not serve.
@@ -100,6 +103,9 @@ func (s *Service) Slice(group string, family lab.Family, endpoints ...Endpoint) 
 		endpoint := discoveryv1.Endpoint{Addresses: []string{e.IP[family].String()}, Conditions: e.Conditions}
 		if e.Node != "" {
 			endpoint.NodeName = &e.Node
+		}
+		if e.Pod != "" {
+			endpoint.TargetRef = &corev1.ObjectReference{Kind: "Pod", Namespace: s.Namespace, Name: e.Pod}
 		}
 		if len(e.Hints.ForZones)+len(e.Hints.ForNodes) > 0 {
 			endpoint.Hints = &e.Hints

@@ -21,6 +21,7 @@ const (
 	HTTPPort    = 10281
 	HealthPort  = 10256
 	MetricsPort = 10249
+	DrainPort   = 10283
 )
 
 // Mode is a proxy mode, with the two variants of iptables told apart.

@@ -43,6 +43,8 @@ type Options struct {
 	Condition Condition
 	// OnUpdate, if set, is called on the receiving goroutine at each commit.
 	OnUpdate func(Update)
+	// OnDrained, if set, is called there with each answer to [Agent.Drain].
+	OnDrained func(*pb.Drained)
 }
 
 // Condition is how an agent pretends to be doing. The zero Condition is healthy,
@@ -105,10 +107,10 @@ type Status struct {
 
 // Agent is a running simulated agent. It is safe for concurrent use.
 type Agent struct {
-	options   Options
-	stop      context.CancelFunc
-	stopped   chan struct{}
-	reportDue chan struct{}
+	options              Options
+	stop                 context.CancelFunc
+	stopped              chan struct{}
+	reportDue, drainsDue chan struct{}
 
 	mu        sync.Mutex
 	status    Status
@@ -118,6 +120,7 @@ type Agent struct {
 	appliedAt time.Time
 	// waitingSince is when the oldest update that is not applied came.
 	waitingSince time.Time
+	draining     []string
 }
 
 // Start starts an agent, which stays connected to some replica until ctx ends
@@ -125,7 +128,8 @@ type Agent struct {
 func Start(ctx context.Context, options Options) *Agent {
 	options.Mode, options.Version = cmp.Or(options.Mode, "nftables"), cmp.Or(options.Version, "simulated")
 	ctx, stop := context.WithCancel(ctx)
-	a := &Agent{options: options, stop: stop, stopped: make(chan struct{}), reportDue: make(chan struct{}, 1), condition: options.Condition}
+	a := &Agent{options: options, stop: stop, stopped: make(chan struct{}), condition: options.Condition}
+	a.reportDue, a.drainsDue = make(chan struct{}, 1), make(chan struct{}, 1)
 	go a.run(ctx)
 	return a
 }
@@ -159,6 +163,17 @@ func (a *Agent) Set(condition Condition) {
 	defer a.mu.Unlock()
 	a.condition = condition
 	a.sync()
+}
+
+// Drain asks the replica about a pod, as a preStop hook would.
+func (a *Agent) Drain(address string) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.draining = append(a.draining, address)
+	select {
+	case a.drainsDue <- struct{}{}:
+	default:
+	}
 }
 
 // sync applies the newest update if the condition allows. It needs the lock.

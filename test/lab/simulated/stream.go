@@ -78,6 +78,14 @@ func (s *stream) receive(ctx context.Context) error {
 		if committed != nil && s.options.OnUpdate != nil {
 			s.options.OnUpdate(*committed)
 		}
+		for _, drained := range received.GetDrained() {
+			s.mu.Lock()
+			s.draining = slices.DeleteFunc(s.draining, func(address string) bool { return address == drained.GetAddress() })
+			s.mu.Unlock()
+			if s.options.OnDrained != nil {
+				s.options.OnDrained(drained)
+			}
+		}
 		for _, reply := range replies {
 			select {
 			case s.replies <- reply:
@@ -196,6 +204,7 @@ func (s *stream) answer(question *pb.Question) *pb.Answer {
 	}
 	answer := &pb.Answer{Id: question.GetId()}
 	for _, fault := range s.condition.Faults {
+		answer.AnyIsolated = answer.GetAnyIsolated() || fault.GetKind() == pb.ServiceFault_KIND_ISOLATED
 		if fault.GetKind() == pb.ServiceFault_KIND_ISOLATED && fault.GetService() == question.GetService() {
 			answer.Isolated = fault.GetCause()
 		}
@@ -244,6 +253,11 @@ func (s *stream) send(ctx context.Context, hello *pb.Hello) {
 		case <-paced:
 			due = s.reportDue
 			s.sendReport(quiet)
+		case <-s.drainsDue:
+			s.mu.Lock()
+			draining := &pb.Draining{Addresses: slices.Clone(s.draining)}
+			s.mu.Unlock()
+			_ = s.grpc.Send(&pb.WatchRequest{Kind: &pb.WatchRequest_Draining{Draining: draining}})
 		case reply := <-s.replies:
 			_ = s.grpc.Send(reply)
 		case <-ctx.Done():

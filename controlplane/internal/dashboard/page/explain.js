@@ -2,6 +2,7 @@
 
 import { byId, html, quiet, show } from "./dom.js";
 import { clock, count, words } from "./format.js";
+import { held } from "./guard.js";
 import { badge, failing, inSync, proxies, unknown } from "./looks.js";
 import { ask } from "./server.js";
 
@@ -47,9 +48,10 @@ function frontend({ kind, address, protocol, withheld, paths, endpoints, endpoin
     !!withheld && html("pre", null, withheld),
     paths.map(({ source, outcome, sourceRewritten }) =>
       html("p", { class: "quiet" }, `From ${sources[source]}: ${words(outcome)}${sourceRewritten ? ", with the source rewritten" : ""}`)),
-    html("table", null, endpoints.map(({ address, node, verdict }) => html("tr", null,
+    html("table", null, endpoints.map(({ address, node, verdict, hold }) => html("tr", null,
       html("td", { class: "code" }, address), html("td", { class: "quiet wide" }, node),
-      html("td", null, verdict.startsWith("VERDICT_USED") ? badge(inSync, words(verdict)) : badge(unknown, `left out: ${words(verdict)}`))))),
+      html("td", null, verdict.startsWith("VERDICT_USED") ? badge(inSync, words(verdict)) : badge(unknown, `left out: ${words(verdict)}`),
+        !!hold && html("p", { class: "quiet" }, held(hold)))))),
     endpointsOmitted > 0 && html("p", { class: "quiet" }, `and ${count(endpointsOmitted, "more endpoint")}`));
 }
 

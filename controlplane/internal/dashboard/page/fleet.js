@@ -2,6 +2,7 @@
 
 import { byId, html, onPress, quiet, show } from "./dom.js";
 import { absent, ago, count, duration, millis, number } from "./format.js";
+import { guardVerdict, showGuard } from "./guard.js";
 import { showLatency } from "./latency.js";
 import { linkDown, linkUp } from "./link.js";
 import { badge, behind, disconnected, glyph, inSync, lookOf, lookOfNode, proxies, shadow, stale, states, unknown, updating } from "./looks.js";
@@ -66,6 +67,7 @@ function render(live) {
   const now = Date.parse(overview.time);
   byId("fleet").hidden = false;
   showVerdict(nodes, live);
+  showGuard(live && overview.guard);
   showMigration(live && overview.migration);
   showStates(Map.groupBy(nodes, ({ look }) => look), live);
   showMap(zones);
@@ -80,6 +82,7 @@ function judge(nodes, live) {
   const down = overview.replicas.filter((replica) => !isServing(replica)).length;
   const need = (n, total, noun) => `${number(n)} of ${count(total, noun)} ${n === 1 ? "needs" : "need"} attention`;
   if (!live) return [unknown, "The state of the fleet is unknown"];
+  if (overview.guard) return guardVerdict(overview.guard);
   if (troubled) return [nodes.reduce((worst, { look }) => (look.gravity > worst.gravity ? look : worst), inSync), need(troubled, nodes.length, "node")];
   if (down) return [stale, need(down, overview.replicas.length, "replica")];
   if (nodes.length === 0) return [unknown, "There are no nodes yet"];

@@ -1,0 +1,31 @@
+// What the endpoint guard has found.
+
+import { byId, html, quiet, show } from "./dom.js";
+import { ago, count, duration, millis, number } from "./format.js";
+import { failing, stale } from "./looks.js";
+
+const mostHolds = 5;
+
+const reasons = {
+  REASON_KUBELET_LOST: (node) => `the kubelet of ${node} is lost, and its agent is not`,
+  REASON_KUBELET_RETURNING: (node) => `the kubelet of ${node} is back, and has yet to report on its pods`,
+  REASON_AWAITING_NODE: (node) => `it was the last, and the news of ${node} may be late`,
+  REASON_SLICES_VANISHED: (service) => `the slices of ${service} have vanished`,
+};
+
+export const held = ({ enforced, timeLeft, reason, subject }) =>
+  `${enforced ? "held" : "would be held"} for at most ${duration(millis(timeLeft))} more, because ${reasons[reason]?.(subject) ?? `of ${subject}`}`;
+
+export const guardVerdict = ({ outage, endpoints }) =>
+  outage ? [failing, `${number(outage.services)} of ${count(outage.outOf, "Service")} have lost all their endpoints`]
+    : [stale, `Kubernetes seems wrong about ${count(endpoints, "endpoint")}`];
+
+export function showGuard(guard) {
+  byId("guard-card").hidden = !guard;
+  if (!guard) return;
+  const { outage, holds, holdCount } = guard;
+  show(byId("guard"),
+    !!outage && html("li", null, html("span", null, `Without endpoints: ${outage.examples.join(", ")}${outage.services > outage.examples.length ? " and more" : ""}`), quiet(ago(millis(outage.age)))),
+    holds.slice(0, mostHolds).map((hold) => html("li", null, `${count(hold.endpoints, "endpoint")} ${held(hold)}`)),
+    holdCount > mostHolds && html("li", null, quiet(`and ${count(holdCount - mostHolds, "more hold")}`)));
+}
