@@ -45,21 +45,25 @@ const (
 
 // Of a fleet.
 const (
-	achievedRate   figure = "changes a second"
-	propagationP50 figure = "propagation p50"
-	propagationP99 figure = "propagation p99"
-	deliveryCPU    figure = "replica CPU per change delivered"
-	replicaCores   figure = "replica cores under churn"
-	replicaMemory  figure = "replica peak memory"
-	memoryPerAgent figure = "replica memory per agent"
-	rolloutTail    figure = "rolling update: last write to last agent"
-	rolloutCPU     figure = "rolling update: replica CPU"
-	rolloutBytes   figure = "rolling update: bytes per agent"
-	allCold        figure = "all starting cold"
-	allReconnect   figure = "all reconnecting to a restarted replica"
-	watchCPU       figure = "direct watches: API server CPU per change delivered"
-	broadcastP99   figure = "bare broadcast: p99"
-	broadcastCPU   figure = "bare broadcast: CPU per stream"
+	achievedRate      figure = "changes a second"
+	propagationP50    figure = "propagation p50"
+	propagationP99    figure = "propagation p99"
+	deliveryCPU       figure = "replica CPU per change delivered"
+	replicaCores      figure = "replica cores under churn"
+	replicaMemory     figure = "replica peak memory"
+	memoryPerAgent    figure = "replica memory per agent"
+	rolloutTail       figure = "rolling update: last write to last agent"
+	rolloutCPU        figure = "rolling update: replica CPU"
+	rolloutBytes      figure = "rolling update: bytes per agent"
+	deletionCPU       figure = "replica CPU per deleted pod"
+	hookedDeletionCPU figure = "the same, with the drain hook"
+	hookP50           figure = "drain hook: p50"
+	hookP99           figure = "drain hook: p99"
+	allCold           figure = "all starting cold"
+	allReconnect      figure = "all reconnecting to a restarted replica"
+	watchCPU          figure = "direct watches: API server CPU per change delivered"
+	broadcastP99      figure = "bare broadcast: p99"
+	broadcastCPU      figure = "bare broadcast: CPU per stream"
 )
 
 var (
@@ -67,7 +71,8 @@ var (
 	readerFigures = []figure{changeBesideReaders, worstBesideReaders, failedChecks, explainTime, replicaStart, replicaMemory}
 	fleetFigures  = []figure{
 		achievedRate, propagationP50, propagationP99, deliveryCPU, replicaCores, replicaMemory, memoryPerAgent,
-		rolloutTail, rolloutCPU, rolloutBytes, allCold, allReconnect, watchCPU, broadcastP99, broadcastCPU,
+		rolloutTail, rolloutCPU, rolloutBytes, deletionCPU, hookedDeletionCPU, hookP50, hookP99,
+		allCold, allReconnect, watchCPU, broadcastP99, broadcastCPU,
 	}
 )
 

@@ -25,7 +25,7 @@ const (
 	fleetChurnRate = 100
 	// verifiers is the number of simulated agents that keep and check the whole view.
 	verifiers = 5
-	// A fleet of more than mostCompared agents gets no rolling update and no references, to save time.
+	// A fleet of more than mostCompared agents gets no rolling update, no deletions and no references, to save time.
 	mostCompared = 5000
 )
 
@@ -35,6 +35,7 @@ type crowd struct {
 	replica *proxy.ControlPlane
 	agents  simulated.Fleet
 	figures figures
+	hooks   hooks
 
 	mu       sync.Mutex
 	arrivals []arrival
@@ -66,12 +67,15 @@ func (c *testbed) measureFleet(ctx context.Context, agents int) (_ fleetResult, 
 		{allCold, func(ctx context.Context) error { return f.startCold(ctx, agents, bundle) }},
 		{propagationP99, f.underChurn},
 		{rolloutTail, f.rollOut},
+		{deletionCPU, f.deletePods},
 		{allReconnect, f.reconnect},
 		{broadcastP99, func(ctx context.Context) error { return c.measureBroadcast(ctx, agents, f.figures) }},
 		{watchCPU, func(ctx context.Context) error { return c.measureWatches(ctx, agents, f.figures) }},
 	}
 	if agents > mostCompared {
-		steps = slices.DeleteFunc(steps, func(s step) bool { return s.first == rolloutTail || s.first == broadcastP99 || s.first == watchCPU })
+		steps = slices.DeleteFunc(steps, func(s step) bool {
+			return slices.Contains([]figure{rolloutTail, deletionCPU, broadcastP99, watchCPU}, s.first)
+		})
 	}
 	for _, step := range steps {
 		limited, cancel := context.WithTimeout(ctx, c.limit+c.window)
@@ -118,7 +122,7 @@ func (f *crowd) startCold(ctx context.Context, agents int, bundle []byte) error 
 		}
 		var held uint64
 		f.agents = append(f.agents, simulated.Start(context.WithoutCancel(ctx), simulated.Options{
-			Node: simulated.NodeName(n), Replicas: []string{f.replica.Address}, DialOptions: dial, Verify: n < verifiers,
+			Node: simulated.NodeName(n), Replicas: []string{f.replica.Address}, DialOptions: dial, Verify: n < verifiers, OnDrained: f.hooks.answered,
 			OnUpdate: func(u simulated.Update) {
 				f.mu.Lock()
 				defer f.mu.Unlock()

@@ -227,7 +227,7 @@ func (h *history) pass() {
 // end up with what the naive twin works out, and a guard that only reports must change nothing.
 func TestGuardedViewsEqualTheNaiveOnes(t *testing.T) {
 	var lapses, losses, restarts int
-	for seed := range uint64(25) {
+	for seed := range uint64(35) {
 		h := &history{world: newWorld(seed), twin: newTwin(), versions: map[string]uint64{}, now: time.Unix(1e9, 0), silent: map[string]time.Time{}}
 		for _, name := range nodeNames {
 			h.putNode(h.nodeThatIs(name, corev1.ConditionTrue))
