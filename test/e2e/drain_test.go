@@ -22,15 +22,16 @@ const (
 func (c *cluster) setHook(handler string) {
 	c.t.Helper()
 	c.with("HOOK=" + handler).run(`
-		old=$(kubectl -n drill get pods -l app=web -o name)
-		kubectl -n drill patch deployment web --type=json -p '[{"op": "add", "path": "/spec/template/spec/containers/0/lifecycle", "value": {"preStop": '"$HOOK"'}}]'
-		kubectl -n drill wait --for=delete --timeout=3m $old`)
+		kubectl -n drill patch deployment web --type=json -p '[{"op": "add", "path": "/spec/template/spec/containers/0/lifecycle", "value": {"preStop": '"$HOOK"'}}]'` + awaitRollout)
 }
 
+// awaitRollout also waits for the old pods to go.
+const awaitRollout = `
+	kubectl -n drill rollout status deployment web --timeout=3m
+	until [[ $(kubectl -n drill get pods -l app=web -o name | wc -l) == 2 ]]; do sleep 0.1; done`
+
 const roll = `
-	old=$(kubectl -n drill get pods -l app=web -o name)
-	kubectl -n drill set env deployment/web ROLLED=$(date +%s%N)
-	kubectl -n drill wait --for=delete --timeout=3m $old`
+	kubectl -n drill set env deployment/web ROLLED=$(date +%s%N)` + awaitRollout
 
 // rollWithLateSlices deletes the old pods itself, since the slice controller can only be paused with the Deployments' own.
 const rollWithLateSlices = `
@@ -43,9 +44,7 @@ const rollWithLateSlices = `
 	kubectl -n drill delete --wait=false $old
 	kubectl -n drill patch deployment web -p '{"spec": {"minReadySeconds": 0}}'
 	sleep 3
-	$MACHINES on node1 sh -c 'kill -CONT $(pidof kube-controller-manager)'
-	kubectl -n drill wait --for=delete --timeout=3m $old
-	kubectl -n drill rollout status deployment web`
+	$MACHINES on node1 sh -c 'kill -CONT $(pidof kube-controller-manager)'` + awaitRollout
 
 // holdsDuring runs a script again and again, and returns how long the agents held each pod, sorted.
 func (c *cluster) holdsDuring(what, script string) (holds []time.Duration) {
@@ -92,6 +91,8 @@ func TestMachinesLoseNoRequestToRollouts(t *testing.T) {
 	c := installed(t)
 	c.follow("drain.md", "Turn it on")
 	c.follow("guard.md", "Turn it on")
+	// The next drill could not apply its own hook over another.
+	t.Cleanup(func() { c.run("kubectl -n drill delete deployment web") })
 	c.setHook(drainHook)
 	c.holdsDuring("as usual", roll)
 	if holds := c.holdsDuring("with the slice controller paused", rollWithLateSlices); holds[len(holds)/2] < 2*time.Second {
