@@ -116,15 +116,28 @@ type ServiceCIDR struct {
 	Ranges []netip.Prefix
 }
 
+// Flips has, for the endpoints of one slice that have turned ready or unready, the resource version at which they last did.
+type Flips map[netip.Addr]uint64
+
+// Find returns the first copy of an address, or nil. It tries the hint's place first.
+func (s *Slice) Find(addr netip.Addr, hint int) *Endpoint {
+	if hint >= len(s.Endpoints) || s.Endpoints[hint].Addr != addr {
+		if hint = slices.IndexFunc(s.Endpoints, func(e Endpoint) bool { return e.Addr == addr }); hint < 0 {
+			return nil
+		}
+	}
+	return &s.Endpoints[hint]
+}
+
 // Batch is the objects that changed since the batch before. A nil object has been deleted.
 type Batch struct {
 	Services     map[state.Name]*Service
 	Slices       map[state.Name]*Slice
 	Nodes        map[string]*Node
 	ServiceCIDRs map[string]*ServiceCIDR
-	// SliceVersions has the resource version of each slice whose change came by itself.
-	// It lacks those from a listing, which does not show when each change was made.
-	SliceVersions map[state.Name]uint64
+	// Flips has a key for each slice whose last change came by itself. It lacks
+	// those from a listing, which does not show when each change was made.
+	Flips map[state.Name]Flips
 	// Triggers has, by Service, the times of the events behind its slices' changes.
 	Triggers map[state.Name][]time.Time
 	// Versions are the lowest resource versions known to give the objects as they now are.

@@ -123,6 +123,16 @@ func TestWhatAHookWaitsFor(t *testing.T) {
 	harness.Inspect(t, s.ControlPlanes[1].Address).AwaitState(away.Name, pb.NodeState_NODE_STATE_FAILING)
 	holdsUntil("a node that cannot program the Service", pod, func() { other.Set(simulated.Condition{}) })
 
+	t.Log("a pod that becomes the last endpoint during its minimum hold")
+	start(one, objects.Draining(pod), objects.Ready(spare))
+	hook := harness.CallHook(t, home.Host, pod.IP[lab.IPv4], "/drain?min=3s")
+	harness.IsHeld(hook)
+	start(one, objects.Draining(pod))
+	time.Sleep(3 * time.Second)
+	harness.IsHeld(hook)
+	change(one, objects.Draining(pod), objects.Ready(spare))
+	hook.Ends("200 drained", 3*time.Second)
+
 	other.Set(simulated.Condition{Silent: true})
 	change(one, objects.Draining(pod), objects.Ready(remote))
 	callHook(t, pod).Ends("200 drained: no live node picks the pod; nodes left out: 1", 0)
@@ -193,6 +203,10 @@ func TestWaitForAnEndpointToBeGone(t *testing.T) {
 	gone("--timeout=2s", "--skip-down").want(badNews, "not confirmed on 1 of 2 nodes", "away it is").without("home")
 	other.Set(simulated.Condition{})
 	gone().want(well, "is gone from 2 nodes")
+
+	other.Set(simulated.Condition{Faults: []*pb.ServiceFault{{Service: "default/former", Kind: pb.ServiceFault_KIND_ISOLATED, Cause: "refused"}}})
+	harness.Inspect(t, s.ControlPlanes[0].Address).AwaitState(away.Name, pb.NodeState_NODE_STATE_FAILING)
+	gone("--timeout=2s").want(badNews, "away it cannot program default/former")
 
 	other.Stop()
 	gone("--timeout=4s").want(badNews, "not confirmed on 1 of 2 nodes", "away its agent is disconnected")

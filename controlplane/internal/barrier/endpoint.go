@@ -24,6 +24,7 @@ func (s *Service) waitGone(ctx context.Context, addr netip.Addr, skipDown bool) 
 		}
 		response = &pb.WaitResponse{UsedBy: result.PickedBy, Shadows: after.Summary.GetShadow()}
 		for _, node := range after.Nodes {
+			isolated := slices.IndexFunc(node.GetFaults(), fleet.Isolated)
 			switch down := fleet.Down(node); {
 			case node.GetState() == pb.NodeState_NODE_STATE_SHADOW:
 				continue
@@ -32,6 +33,12 @@ func (s *Service) waitGone(ctx context.Context, addr netip.Addr, skipDown bool) 
 				continue
 			case unasked(node) || (!skipDown && unasked(before.Node(node.GetName()))) || slices.Contains(result.Late, node.GetName()):
 				response.Stragglers = append(response.Stragglers, &pb.Straggler{Node: node.GetName(), Reason: fleet.WhyUnconfirmed(node)})
+			case slices.Contains(result.Unasked, after.Address(node.GetReplica())):
+				reason := "its replica " + node.GetReplica() + " cannot be asked, or is of release 0.1.0"
+				response.Stragglers = append(response.Stragglers, &pb.Straggler{Node: node.GetName(), Reason: reason})
+			case isolated >= 0:
+				reason := "it cannot program " + node.GetFaults()[isolated].GetService() + ", whose old rules may have the IP"
+				response.Stragglers = append(response.Stragglers, &pb.Straggler{Node: node.GetName(), Reason: reason})
 			}
 			response.Nodes++
 		}

@@ -57,7 +57,10 @@ func New(options Options) *Service {
 // Check is this replica's part of every drain.
 func (s *Service) Check(request *pb.CheckGoneRequest) *pb.CheckGoneResponse {
 	progress := s.Fleet.Progress()
-	response := &pb.CheckGoneResponse{Instance: s.Peers.Instance, LiveNodes: uint32(progress.Live), WantedNodes: uint32(progress.Wanted), BesideKubeProxy: progress.BesideKubeProxy}
+	response := &pb.CheckGoneResponse{
+		Instance: s.Peers.Instance, LiveNodes: uint32(progress.Live), WantedNodes: uint32(progress.Wanted),
+		BesideKubeProxy: progress.BesideKubeProxy, Idle: len(progress.Nodes) == 0,
+	}
 	s.WithView(func(v *view.View, revision uint64) {
 		response.Revision = revision
 		for _, encoded := range request.GetAddresses() {

@@ -25,6 +25,8 @@ type Result struct {
 	Live, LeftOut int
 	// Unless the IPs are gone, these name the Services that pick them, and the nodes that are late.
 	PickedBy, Late []string
+	// Unasked has the addresses of the replicas that could not be asked.
+	Unasked []string
 }
 
 // waiter is one pod, or one call. The Service's lock guards it.
@@ -45,8 +47,7 @@ type replicaState struct {
 }
 
 func (r *replicaState) passed() bool {
-	return r.err != nil || (r.response.GetLiveNodes() == 0 && r.response.GetConfirmedRevision() == r.response.GetRevision()) ||
-		(r.goneAt != 0 && r.response.GetConfirmedRevision() >= r.goneAt)
+	return r.err != nil || r.response.GetIdle() || (r.goneAt != 0 && r.response.GetConfirmedRevision() >= r.goneAt)
 }
 
 // add needs the lock.
@@ -105,6 +106,7 @@ func (w *waiter) result(pollers []*poller) (result Result) {
 		case r == nil:
 		case r.err != nil:
 			unasked = fmt.Sprintf("replica %s cannot be asked: %s", p.address, status.Convert(r.err).Message())
+			result.Unasked = append(result.Unasked, p.address)
 		case !counted[r.response.GetInstance()]: // a replica may have two addresses
 			counted[r.response.GetInstance()] = true
 			result.Live += int(r.response.GetLiveNodes())

@@ -104,7 +104,7 @@ func (a *Agent) describe(status *pb.NodeStatus, now time.Time, replicaStale bool
 	switch {
 	case silent || replicaStale:
 		status.State = pb.NodeState_NODE_STATE_STALE
-	case r.GetError() != "" || slices.ContainsFunc(r.GetFaults(), isolated):
+	case r.GetError() != "" || slices.ContainsFunc(r.GetFaults(), Isolated):
 		status.State = pb.NodeState_NODE_STATE_FAILING
 	case behind:
 		status.State = pb.NodeState_NODE_STATE_BEHIND
@@ -113,4 +113,5 @@ func (a *Agent) describe(status *pb.NodeStatus, now time.Time, replicaStale bool
 	}
 }
 
-func isolated(fault *pb.ServiceFault) bool { return fault.GetKind() == pb.ServiceFault_KIND_ISOLATED }
+// Isolated reports whether a fault keeps a Service's change out of the kernel.
+func Isolated(fault *pb.ServiceFault) bool { return fault.GetKind() == pb.ServiceFault_KIND_ISOLATED }

@@ -65,10 +65,13 @@ func (a *Agent) addProgress(p *Progress, name string, now time.Time) {
 	case a.stream == nil:
 		p.Nodes = append(p.Nodes, NodeProgress{Name: name, Through: a.confirmed})
 	default:
-		p.Live++
+		// The grace relies on the old replica, so a newcomer must not hide that it cannot be asked.
+		if a.confirmed > 0 || now.Sub(a.joined) > joinGrace {
+			p.Live++
+		}
 		p.Nodes = append(p.Nodes, NodeProgress{name, a.stream, a.through(now), a.confirmed == 0})
 		for _, fault := range a.report.GetFaults() {
-			if isolated(fault) {
+			if Isolated(fault) {
 				p.Isolated[state.Name(fault.GetService())] = true
 			}
 		}
@@ -99,6 +102,10 @@ func Down(node *pb.NodeStatus) bool {
 		(state == pb.NodeState_NODE_STATE_STALE && node.GetReportAge().AsDuration() > reportTimeout)
 }
 
+// moveTime is added to the last news of an agent whose replica has stopped answering,
+// because that agent needs up to 15 s to notice and come to another.
+const moveTime = 8 * time.Second
+
 // LastHeard returns when any replica last heard from a node's agent, or the zero time.
 func (p *Peers) LastHeard(name string) (last time.Time) {
 	hear := func(at time.Time) {
@@ -122,6 +129,9 @@ func (p *Peers) LastHeard(name string) (last time.Time) {
 	for _, peer := range p.peers {
 		if node := peer.last.byName[name]; node != nil {
 			hear(peer.last.asked.Add(-node.GetReportAge().AsDuration()))
+			if peer.err != nil && !Down(node) {
+				hear(peer.last.asked.Add(min(moveTime, time.Since(peer.last.asked))))
+			}
 		}
 	}
 	return last

@@ -68,3 +68,15 @@ func TestOnlyAClearExcessIsShed(t *testing.T) {
 		}
 	}
 }
+
+func TestAnAgentGetsTimeToLeaveAReplicaThatIsLost(t *testing.T) {
+	asked := time.Now().Add(-time.Minute)
+	for err, want := range map[error]time.Time{nil: asked.Add(-9 * time.Second), errors.New("down"): asked.Add(moveTime)} {
+		peers := NewPeers(New("self", nil, prometheus.NewRegistry()), nil, nil, nil)
+		node := &pb.NodeStatus{State: pb.NodeState_NODE_STATE_IN_SYNC, ReportAge: durationpb.New(9 * time.Second)}
+		peers.peers["a:1"] = &peer{err: err, last: peerReport{asked: asked, byName: map[string]*pb.NodeStatus{"n": node}}}
+		if got := peers.LastHeard("n"); !got.Equal(want) {
+			t.Errorf("with the replica's error %v, the agent counts as heard %s after the replica answered", err, got.Sub(asked))
+		}
+	}
+}

@@ -49,7 +49,9 @@ type Guard struct {
 	losses map[lossKey]*loss
 	// vanished has the deleted slices that are held.
 	vanished map[state.Name]*objects.Slice
-	outage   outage
+	// spent says when holds ran out, so that they are not adopted from a replica that began them later.
+	spent  map[holdID]time.Time
+	outage outage
 
 	// batches stands in for resource versions, which manifests lack.
 	batches uint64
@@ -73,7 +75,7 @@ func New(mode Mode, lastHeard func(node string) time.Time) *Guard {
 	return &Guard{
 		mode: mode, lastHeard: lastHeard, services: map[state.Name]*service{}, slices: map[state.Name]*objects.Slice{},
 		kubelets: map[string]*kubelet{}, lapses: map[state.Name]map[netip.Addr]*lapse{}, lapsed: map[*kubelet]struct{}{},
-		losses: map[lossKey]*loss{}, vanished: map[state.Name]*objects.Slice{},
+		losses: map[lossKey]*loss{}, vanished: map[state.Name]*objects.Slice{}, spent: map[holdID]time.Time{},
 		outage: outage{emptied: map[state.Name]time.Time{}}, edited: map[state.Name]bool{},
 	}
 }
@@ -116,14 +118,10 @@ func (g *Guard) Apply(batch objects.Batch, now time.Time) (objects.Batch, []Noti
 		if g.mode == Off {
 			continue
 		}
-		g.followLoss(old, next, now)
-		version, ordered := batch.SliceVersions[name]
-		if ordered {
-			version = cmp.Or(version, 2*g.batches+1)
-		}
-		if g.endLapses(name, old, next, version, now); ordered {
-			began = append(began, g.beginLapses(old, next, version, now)...)
-		}
+		flips, ordered := batch.Flips[name]
+		g.followLoss(old, next, ordered, now)
+		g.endLapses(name, old, next, flips, now)
+		began = append(began, g.beginLapses(old, next, flips, now)...)
 	}
 	for _, l := range began {
 		l.wasLast, touched[l.kubelet] = g.services[l.service].usable == 0, struct{}{}
@@ -137,6 +135,7 @@ func (g *Guard) review(batch objects.Batch, touched map[*kubelet]struct{}, serve
 	idle := len(batch.Services)+len(batch.Slices)+len(batch.Nodes) == 0
 	if idle {
 		touched = maps.Clone(g.lapsed)
+		maps.DeleteFunc(g.spent, func(_ holdID, at time.Time) bool { return now.Sub(at) > spentMemory })
 		for key := range g.losses {
 			g.judgeLoss(key, now)
 		}
@@ -196,5 +195,5 @@ func take[T any](from *T) (taken T) {
 func (g *Guard) Waiting() bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	return len(g.lapsed)+len(g.losses)+len(g.outage.emptied)+len(g.edited) > 0
+	return len(g.lapsed)+len(g.losses)+len(g.spent)+len(g.outage.emptied)+len(g.edited) > 0
 }

@@ -60,7 +60,10 @@ func (s *stage) slice(name state.Name, version uint64, ready ...bool) {
 	}
 	batch := objects.Batch{Slices: map[state.Name]*objects.Slice{name: slice}}
 	if version != 0 {
-		batch.SliceVersions = map[state.Name]uint64{name: version}
+		batch.Flips = map[state.Name]objects.Flips{name: {}}
+		for _, e := range slice.Endpoints {
+			batch.Flips[name][e.Addr] = version
+		}
 	}
 	s.apply(batch)
 }
@@ -122,14 +125,41 @@ func TestAHoldIsNotAdoptedOverNewerKnowledge(t *testing.T) {
 	behind.wantReady("on the replica that is behind", true)
 }
 
+func TestAHoldThatHasRunOutIsNotAdoptedFromALateReplica(t *testing.T) {
+	early, late := newStage(t), newStage(t)
+	late.pass(5 * time.Second)
+	for _, s := range []*stage{early, late} {
+		s.node(corev1.ConditionUnknown, 3)
+		s.slice("a/web", 4, false)
+	}
+	early.pass(maxKubeletHold)
+	for _, part := range late.Export(early.now) {
+		early.Adopt(part, early.now)
+	}
+	early.pass(time.Second)
+	early.wantReady("after its ten minutes", false)
+}
+
+func TestOnlyAFreshDeletionIsHeld(t *testing.T) {
+	for ordered, flips := range map[bool]map[state.Name]objects.Flips{true: {"a/web": nil}, false: nil} {
+		s := newStage(t)
+		spec := state.Spec{Families: []state.Addresses{{ClusterIP: netip.MustParseAddr("10.96.0.1")}}}
+		s.apply(objects.Batch{Services: map[state.Name]*objects.Service{"a/web": {Name: "a/web", WantsSlices: true, Spec: spec}}})
+		s.apply(objects.Batch{Slices: map[state.Name]*objects.Slice{"a/web": nil}, Flips: flips})
+		if held := s.given["a/web"] != nil; held != ordered {
+			t.Errorf("whether the deletion came as an event is %t, and whether it is held is %t", ordered, held)
+		}
+	}
+}
+
 func TestAHoldIsAnnouncedOnceAndLeavesNothingBehind(t *testing.T) {
 	s := newStage(t)
 	s.node(corev1.ConditionUnknown, 3)
 	s.slice("a/web", 4, false)
-	for range 11 {
+	for range 12 {
 		s.pass(time.Minute)
 	}
-	s.wantReady("after eleven minutes", false)
+	s.wantReady("after twelve minutes", false)
 	if len(s.notices) != 2 || s.notices[0].Ended || s.notices[0].Hold.GetEndpoints() != 1 || !s.notices[1].Ended {
 		t.Errorf("got the notices %v", s.notices)
 	}

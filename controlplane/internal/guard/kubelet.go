@@ -92,32 +92,29 @@ func (g *Guard) putNode(name string, node *objects.Node, version uint64, now tim
 	return k
 }
 
-// find returns the first copy of an address in a slice, or nil. It tries the hint's place first.
-func find(slice *objects.Slice, addr netip.Addr, hint int) *objects.Endpoint {
-	if hint >= len(slice.Endpoints) || slice.Endpoints[hint].Addr != addr {
-		if hint = slices.IndexFunc(slice.Endpoints, func(e objects.Endpoint) bool { return e.Addr == addr }); hint < 0 {
-			return nil
-		}
-	}
-	return &slice.Endpoints[hint]
-}
+// versionOf places a flip without a version after the changes of its batch's Nodes.
+func (g *Guard) versionOf(flip uint64) uint64 { return cmp.Or(flip, 2*g.batches+1) }
 
 // lapsed reports whether an endpoint, which may be nil, is the unready form of one that was ready.
 func lapsed(e, ready *objects.Endpoint) bool {
 	return e != nil && !e.Ready && !e.Terminating && e.Addr == ready.Addr && e.Node == ready.Node && e.Pod == ready.Pod
 }
 
-func (g *Guard) beginLapses(old, next *objects.Slice, version uint64, now time.Time) (began []*lapse) {
-	if old == nil || next == nil || old.Service != next.Service {
+func (g *Guard) beginLapses(old, next *objects.Slice, flips objects.Flips, now time.Time) (began []*lapse) {
+	if len(flips) == 0 || old == nil || next == nil || old.Service != next.Service {
 		return nil
 	}
 	for i := range next.Endpoints {
 		e := &next.Endpoints[i]
-		if e.Ready || e.Terminating || g.kubelets[e.Node] == nil || g.lapses[next.Name][e.Addr] != nil {
+		flip, flipped := flips[e.Addr]
+		if !flipped || e.Ready || e.Terminating || g.kubelets[e.Node] == nil || g.lapses[next.Name][e.Addr] != nil {
 			continue
 		}
-		if before := find(old, e.Addr, i); before != nil && before.Ready && !before.Terminating && lapsed(e, before) {
-			l := &lapse{slice: next.Name, service: next.Service, kubelet: g.kubelets[e.Node], ready: *before, version: version, began: now, until: now.Add(maxKubeletHold)}
+		if before := old.Find(e.Addr, i); before != nil && before.Ready && !before.Terminating && lapsed(e, before) {
+			l := &lapse{
+				slice: next.Name, service: next.Service, kubelet: g.kubelets[e.Node], ready: *before,
+				version: g.versionOf(flip), began: now, until: now.Add(maxKubeletHold),
+			}
 			g.remember(l)
 			began = append(began, l)
 		}
@@ -126,7 +123,7 @@ func (g *Guard) beginLapses(old, next *objects.Slice, version uint64, now time.T
 }
 
 // endLapses forgets those of a slice whose endpoints have gone, terminate or are ready again.
-func (g *Guard) endLapses(name state.Name, old, next *objects.Slice, version uint64, now time.Time) {
+func (g *Guard) endLapses(name state.Name, old, next *objects.Slice, flips objects.Flips, now time.Time) {
 	ended := maps.Clone(g.lapses[name])
 	if len(ended) > 0 && next != nil && next.Service == old.Service {
 		for i := range next.Endpoints {
@@ -136,7 +133,9 @@ func (g *Guard) endLapses(name state.Name, old, next *objects.Slice, version uin
 			case lapsed(e, &l.ready):
 				delete(ended, e.Addr)
 			case e.Ready && l.explained() && e.Pod == l.ready.Pod:
-				l.kubelet.recovered, l.kubelet.recoveredAt = now, max(l.kubelet.recoveredAt, version)
+				if flip, flipped := flips[e.Addr]; flipped {
+					l.kubelet.recovered, l.kubelet.recoveredAt = now, max(l.kubelet.recoveredAt, g.versionOf(flip))
+				}
 			}
 		}
 	}
@@ -180,8 +179,8 @@ func (g *Guard) judgeKubelet(k *kubelet, now time.Time) {
 		if reason, remembered := g.judge(l, now); remembered {
 			g.setReason(l, reason)
 			explained = explained || l.explained()
-		} else {
-			g.forget(l)
+		} else if g.forget(l); !now.Before(l.until) {
+			g.spent[holdID{l.slice, l.ready.Addr}] = now
 		}
 	}
 	switch {

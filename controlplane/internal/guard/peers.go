@@ -18,7 +18,17 @@ const (
 	endpointsPerMessage = 2000
 	// minAdoptedTime keeps a replica that has just ended a hold from taking it back from one that is about to.
 	minAdoptedTime = 2 * time.Second
+	// spentMemory is more than a replica can be late without turning stale.
+	spentMemory = time.Minute
 )
+
+// holdID names a held endpoint, or with no address a held slice.
+type holdID struct {
+	slice state.Name
+	addr  netip.Addr
+}
+
+func (g *Guard) isSpent(id holdID) bool { return !g.spent[id].IsZero() }
 
 // Export returns the holds for another replica to adopt.
 func (g *Guard) Export(now time.Time) (parts []*pb.ListHoldsResponse) {
@@ -69,7 +79,7 @@ func (g *Guard) Adopt(holds *pb.ListHoldsResponse, now time.Time) {
 func (g *Guard) adoptLapse(held *pb.HeldEndpoint, now time.Time) {
 	ready, left := decodeEndpoint(held.GetEndpoint()), held.GetTimeLeft().AsDuration()
 	slice, k := g.slices[state.Name(held.GetSlice())], g.kubelets[ready.Node]
-	if slice == nil || k == nil || !lapsed(find(slice, ready.Addr, 0), &ready) {
+	if slice == nil || k == nil || !lapsed(slice.Find(ready.Addr, 0), &ready) || g.isSpent(holdID{slice.Name, ready.Addr}) {
 		return
 	}
 	// A later lapse of the same endpoint is one that the other replica has yet to see.
@@ -102,7 +112,8 @@ func (g *Guard) adoptLapse(held *pb.HeldEndpoint, now time.Time) {
 func (g *Guard) adoptSlice(held *pb.HeldSlice, now time.Time) {
 	slice, uid, left := decodeSlice(held), types.UID(held.GetServiceUid()), held.GetTimeLeft().AsDuration()
 	key := lossKey{slice.Service, slice.Family}
-	if !usable(slice) || left < minAdoptedTime || !g.lacksSlices(key, uid) || g.slices[slice.Name] != nil || g.vanished[slice.Name] != nil {
+	if !usable(slice) || left < minAdoptedTime || !g.lacksSlices(key, uid) || g.slices[slice.Name] != nil || g.vanished[slice.Name] != nil ||
+		g.isSpent(holdID{slice: slice.Name}) {
 		return
 	}
 	l := g.losses[key]

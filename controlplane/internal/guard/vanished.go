@@ -44,12 +44,13 @@ type deletion struct {
 
 func (l *loss) held() bool { return !l.until.IsZero() }
 
-// followLoss takes in a slice's change. Either version may be nil.
-func (g *Guard) followLoss(old, next *objects.Slice, now time.Time) {
+// followLoss takes in a slice's change. Either version may be nil. A deletion that is not
+// ordered comes from a listing, and may be so old that other pods have the slice's IPs.
+func (g *Guard) followLoss(old, next *objects.Slice, ordered bool, now time.Time) {
 	if old == nil && next != nil {
 		g.supersede(next)
 	}
-	if old == nil || next != nil {
+	if old == nil || next != nil || !ordered {
 		return
 	}
 	key, object := lossKey{old.Service, old.Family}, g.services[old.Service].object
@@ -92,6 +93,11 @@ func (g *Guard) judgeLoss(key lossKey, now time.Time) {
 		return
 	}
 	lacks, justDeleted := g.lacksSlices(key, l.uid), take(&l.justDeleted)
+	if l.held() && !now.Before(l.until) {
+		for name := range l.deleted {
+			g.spent[holdID{slice: name}] = now
+		}
+	}
 	if l.held() && (!lacks || !now.Before(l.until) || len(l.deleted) == 0) {
 		g.release(key, l)
 	}

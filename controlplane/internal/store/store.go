@@ -29,6 +29,7 @@ type Store struct {
 
 	mu       sync.Mutex // also guards the tables
 	triggers map[state.Name][]time.Time
+	flips    map[state.Name]objects.Flips
 	dirty    bool // there is something to take
 
 	// These say how far the reader has come, in batches and in versions.
@@ -39,23 +40,14 @@ type Store struct {
 
 // New returns an empty store.
 func New() *Store {
-	s := &Store{started: time.Now(), changed: wake.New(), triggers: map[state.Name][]time.Time{}}
+	s := &Store{started: time.Now(), changed: wake.New(), triggers: map[state.Name][]time.Time{}, flips: map[state.Name]objects.Flips{}}
 	s.ServiceTable.init(s, func(service *objects.Service) state.Name { return service.Name })
 	s.SliceTable.init(s, func(slice *objects.Slice) state.Name { return slice.Service })
 	s.NodeTable.init(s, nil)
 	s.CIDRTable.init(s, nil)
-	s.SliceTable.owned, s.SliceTable.eventVersions = map[state.Name][]state.Name{}, map[state.Name]uint64{}
+	s.SliceTable.owned, s.SliceTable.follow = map[state.Name][]state.Name{}, s.noteFlips
 	s.NodeTable.stamp = stampReadySince
 	return s
-}
-
-// stampReadySince is done event by event, because a batch has only a Node's last version.
-func stampReadySince(current *objects.Node, next Row[objects.Node]) {
-	if current != nil && current.Ready == next.Object.Ready {
-		next.Object.ReadySince = current.ReadySince
-	} else if next.Version != 0 {
-		next.Object.ReadySince = next.Version
-	}
 }
 
 // ReplaceAll takes in a listing of every kind at once, from a source that has no versions.
@@ -85,11 +77,11 @@ func (s *Store) Take() objects.Batch {
 	defer s.mu.Unlock()
 	batch := objects.Batch{
 		Services: s.ServiceTable.take(), Slices: s.SliceTable.take(), Nodes: s.NodeTable.take(), ServiceCIDRs: s.CIDRTable.take(),
-		SliceVersions: s.SliceTable.eventVersions, Triggers: s.triggers,
+		Flips: s.flips, Triggers: s.triggers,
 		Versions: state.Versions{Services: s.ServiceTable.lastChange, Slices: s.SliceTable.lastChange, Nodes: s.NodeTable.lastChange},
 	}
 	s.triggers, s.dirty, s.taken = map[state.Name][]time.Time{}, false, s.seen()
-	s.SliceTable.eventVersions = map[state.Name]uint64{}
+	s.flips = map[state.Name]objects.Flips{}
 	s.batchesTaken++
 	return batch
 }

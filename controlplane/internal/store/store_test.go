@@ -1,6 +1,7 @@
 package store
 
 import (
+	"maps"
 	"net/netip"
 	"testing"
 	"time"
@@ -137,4 +138,22 @@ func TestASliceIsListedOnlyUnderItsCurrentService(t *testing.T) {
 	expect("after a new label", 1, 1)
 	remove(s, "a/one", 9)
 	expect("after a deletion", 0, 1)
+}
+
+func TestABatchSaysWhenEachEndpointTurnedUnready(t *testing.T) {
+	s, one, two := listedStore(t), netip.MustParseAddr("10.0.0.1"), netip.MustParseAddr("10.0.0.2")
+	row := func(version uint64, oneReady, twoReady bool) Row[objects.Slice] {
+		return Row[objects.Slice]{&objects.Slice{Name: "a/s", Endpoints: []objects.Endpoint{{Addr: one, Ready: oneReady}, {Addr: two, Ready: twoReady}}}, version}
+	}
+	put(s, row(2, true, true))
+	put(s, row(3, false, true))
+	put(s, row(4, false, false))
+	if got := s.Take().Flips["a/s"]; !maps.Equal(got, objects.Flips{one: 3, two: 4}) {
+		t.Errorf("three events in one batch gave %v", got)
+	}
+	s.SliceTable.Replace(map[state.Name]Row[objects.Slice]{"a/s": row(5, true, false)}, 5)
+	put(s, row(6, true, true))
+	if got := s.Take().Flips["a/s"]; !maps.Equal(got, objects.Flips{two: 6}) {
+		t.Errorf("a listing and an event gave %v", got)
+	}
 }

@@ -14,9 +14,7 @@ type Table[K ~string, V any] struct {
 	store   *Store
 	rows    map[K]Row[V]
 	pending map[K]*V
-	// eventVersions has the version of each pending change that no listing brought. It is kept only for slices.
-	eventVersions map[K]uint64
-	listed        bool
+	listed  bool
 	// These are the resource versions of the last listing, of the last event or
 	// bookmark, and of the last event that changed an object.
 	listedAt, seen, lastChange uint64
@@ -28,6 +26,8 @@ type Table[K ~string, V any] struct {
 	owned    map[state.Name][]K  // the keys of each Service's rows; kept only for slices
 	// stamp, if set, completes a new object from the one that it replaces, which may be nil.
 	stamp func(current *V, next Row[V])
+	// follow, if set, is told of each change, and whether a listing has brought it.
+	follow func(key K, before *V, next Row[V], listed bool)
 }
 
 func (t *Table[K, V]) init(store *Store, owner func(*V) state.Name) {
@@ -53,13 +53,10 @@ func (t *Table[K, V]) Put(key K, next Row[V], trigger time.Time) {
 		}
 		t.seen = max(t.seen, next.Version)
 		outdated := next.Object != nil && len(t.verified) > 0 && next.Version <= t.verified[t.owner(next.Object)]
-		if outdated || !t.set(key, next) {
+		if outdated || !t.set(key, next, false) {
 			return
 		}
 		t.lastChange = max(t.lastChange, next.Version)
-		if t.eventVersions != nil {
-			t.eventVersions[key] = next.Version
-		}
 		if next.Object != nil && trigger.After(s.started) {
 			s.triggers[t.owner(next.Object)] = append(s.triggers[t.owner(next.Object)], trigger)
 		}
@@ -107,19 +104,15 @@ func (t *Table[K, V]) Seen() uint64 {
 
 func (t *Table[K, V]) replace(rows map[K]Row[V], version uint64) {
 	changed := !t.listed || version < t.lastChange
+	// A source without versions has only listings, and makes one for each change.
+	listed := version != 0
 	for key := range t.rows {
 		if _, kept := rows[key]; !kept {
-			changed = t.set(key, Row[V]{}) || changed
+			changed = t.set(key, Row[V]{}, listed) || changed
 		}
 	}
 	for key, next := range rows {
-		if t.set(key, next) {
-			changed = true
-			// A source without versions has only listings, and makes one for each change.
-			if delete(t.eventVersions, key); t.eventVersions != nil && version == 0 {
-				t.eventVersions[key] = 0
-			}
-		}
+		changed = t.set(key, next, listed) || changed
 	}
 	if changed {
 		t.lastChange, t.store.dirty = version, true
@@ -128,7 +121,7 @@ func (t *Table[K, V]) replace(rows map[K]Row[V], version uint64) {
 	clear(t.verified)
 }
 
-func (t *Table[K, V]) set(key K, next Row[V]) (changed bool) {
+func (t *Table[K, V]) set(key K, next Row[V], listed bool) (changed bool) {
 	current := t.rows[key].Object
 	if t.stamp != nil && next.Object != nil && next.Object != current {
 		t.stamp(current, next)
@@ -139,6 +132,9 @@ func (t *Table[K, V]) set(key K, next Row[V]) (changed bool) {
 	} else {
 		t.pending[key], t.store.dirty, changed = next.Object, true, true
 		t.reindex(key, current, next.Object)
+		if t.follow != nil {
+			t.follow(key, current, next, listed)
+		}
 	}
 	if next.Object == nil {
 		delete(t.rows, key)

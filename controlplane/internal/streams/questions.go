@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/feed"
+	"github.com/switchyard-proxy/switchyard/internal/state"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
@@ -83,8 +84,8 @@ func (s *session) deliver(answer *pb.Answer) (due bool) {
 		q.barrier = barrier{}
 	}
 	q.mu.Unlock()
-	// Only a report says which Services are isolated.
-	if passed.id == answer.GetId() && !answer.GetAnyIsolated() {
+	// Only a report says which Services are isolated, and an older agent's answer does not say that any is.
+	if passed.id == answer.GetId() && !answer.GetAnyIsolated() && s.hello.GetCapability() >= state.DrainCapability {
 		s.agent.Confirm(passed.revision)
 	}
 	return true

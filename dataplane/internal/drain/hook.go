@@ -26,6 +26,8 @@ const (
 	// lastConnections is the time that a server gets to accept and answer the
 	// connections that were opened just before the last node changed its rules.
 	lastConnections = 250 * time.Millisecond
+	// secondLook is the least time that the replica gets to answer again after a minimum hold.
+	secondLook = 2 * time.Second
 )
 
 // outcome is why a hook was let go.
@@ -157,8 +159,8 @@ func (h *Hook) leave(addr netip.Addr, c *call) {
 }
 
 // hold returns when the pod with an IP may stop, or ctx ends. Whenever it finds that it
-// cannot know, it waits for backend.DrainFallback from then on, within the timeout.
-func (h *Hook) hold(ctx context.Context, addr netip.Addr) verdict {
+// cannot know, it waits for backend.DrainFallback from then on, within the limit.
+func (h *Hook) hold(ctx context.Context, addr netip.Addr, limit time.Duration) verdict {
 	var (
 		v                 = verdict{outcome: fellBack}
 		answer            <-chan *pb.Drained
@@ -173,7 +175,7 @@ func (h *Hook) hold(ctx context.Context, addr netip.Addr) verdict {
 		answer, answerableChanged = c.answer, c.answerableChanged
 		answerableChanged.Raise()
 	}
-	timeout, release := time.After(h.Timeout), time.After(backend.DrainFallback)
+	timeout, release := time.After(limit), time.After(backend.DrainFallback)
 	for {
 		select {
 		case <-answerableChanged:

@@ -81,8 +81,11 @@ func (h *Hook) answer(running context.Context, w http.ResponseWriter, r *http.Re
 	began := time.Now()
 	dialled, _ := netip.ParseAddrPort(r.Host) // hold copes with an invalid address
 	least, badMin := parseMin(r.URL.Query().Get("min"))
-	v := h.hold(ctx, dialled.Addr().Unmap())
-	pause.For(ctx, least-time.Since(began))
+	v := h.hold(ctx, dialled.Addr().Unmap(), h.Timeout)
+	// Nodes go back to a terminating pod if the Service's other pods leave meanwhile.
+	if rest := least - time.Since(began); rest > 0 && pause.For(ctx, rest) && v.outcome == drained {
+		v = h.hold(ctx, dialled.Addr().Unmap(), max(h.Timeout-least, secondLook))
+	}
 
 	took := time.Since(began)
 	h.held.WithLabelValues(string(v.outcome)).Observe(took.Seconds())

@@ -53,7 +53,6 @@ groups:
           summary: "{{ $value }} Services have lost all their endpoints together."
       - alert: SwitchyardEndpointsHeld
         expr: max by (mode) (switchyard_held_endpoints) > 0
-        for: 1m
         labels: {severity: warning}
         annotations:
           summary: "Kubernetes seems wrong about {{ $value }} endpoint(s), and the guard's mode is {{ $labels.mode }}."

@@ -560,14 +560,16 @@ type CheckGoneResponse struct {
 	// The addresses that some node picks, at that revision or because it cannot
 	// program a Service.
 	Picked []*PickedAddress `protobuf:"bytes,4,rep,name=picked,proto3" json:"picked,omitempty"`
-	// The nodes that have a live agent on this replica.
+	// The nodes that have a live agent on this replica, but for those that have only just come.
 	LiveNodes uint32 `protobuf:"varint,5,opt,name=live_nodes,json=liveNodes,proto3" json:"live_nodes,omitempty"`
 	// kube-proxy serves some of this replica's nodes.
 	BesideKubeProxy bool `protobuf:"varint,6,opt,name=beside_kube_proxy,json=besideKubeProxy,proto3" json:"beside_kube_proxy,omitempty"`
 	// The nodes that were to be named.
 	LateNodes []string `protobuf:"bytes,7,rep,name=late_nodes,json=lateNodes,proto3" json:"late_nodes,omitempty"`
 	// The Nodes that should have an agent, on any replica.
-	WantedNodes   uint32 `protobuf:"varint,8,opt,name=wanted_nodes,json=wantedNodes,proto3" json:"wanted_nodes,omitempty"`
+	WantedNodes uint32 `protobuf:"varint,8,opt,name=wanted_nodes,json=wantedNodes,proto3" json:"wanted_nodes,omitempty"`
+	// No node follows this replica or has only just left it, so its view does not matter.
+	Idle          bool `protobuf:"varint,9,opt,name=idle,proto3" json:"idle,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -656,6 +658,13 @@ func (x *CheckGoneResponse) GetWantedNodes() uint32 {
 		return x.WantedNodes
 	}
 	return 0
+}
+
+func (x *CheckGoneResponse) GetIdle() bool {
+	if x != nil {
+		return x.Idle
+	}
+	return false
 }
 
 // An IP that nodes send new connections to.
@@ -841,7 +850,7 @@ const file_switchyard_v1_peer_proto_rawDesc = "" +
 	"\x06absent\x18\x05 \x03(\tR\x06absent\"\\\n" +
 	"\x10CheckGoneRequest\x12\x1c\n" +
 	"\taddresses\x18\x01 \x03(\fR\taddresses\x12*\n" +
-	"\x11name_nodes_before\x18\x02 \x01(\x04R\x0fnameNodesBefore\"\xbd\x02\n" +
+	"\x11name_nodes_before\x18\x02 \x01(\x04R\x0fnameNodesBefore\"\xd1\x02\n" +
 	"\x11CheckGoneResponse\x12\x1a\n" +
 	"\binstance\x18\x01 \x01(\tR\binstance\x12\x1a\n" +
 	"\brevision\x18\x02 \x01(\x04R\brevision\x12-\n" +
@@ -852,7 +861,8 @@ const file_switchyard_v1_peer_proto_rawDesc = "" +
 	"\x11beside_kube_proxy\x18\x06 \x01(\bR\x0fbesideKubeProxy\x12\x1d\n" +
 	"\n" +
 	"late_nodes\x18\a \x03(\tR\tlateNodes\x12!\n" +
-	"\fwanted_nodes\x18\b \x01(\rR\vwantedNodes\"E\n" +
+	"\fwanted_nodes\x18\b \x01(\rR\vwantedNodes\x12\x12\n" +
+	"\x04idle\x18\t \x01(\bR\x04idle\"E\n" +
 	"\rPickedAddress\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\fR\aaddress\x12\x1a\n" +
 	"\bservices\x18\x02 \x03(\tR\bservices\"\x12\n" +
