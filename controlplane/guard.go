@@ -84,6 +84,11 @@ func (r *replica) enforcedHold(name state.Name) *pb.Hold {
 // announce logs the end of a hold, and writes an Event for any other news.
 func (r *replica) announce(notice guard.Notice) {
 	hold := notice.Hold
+	if hold != nil {
+		r.history.RecordHold(hold, notice.Ended)
+	} else {
+		r.history.RecordOutage(notice.Outage)
+	}
 	event := events.Event{Warning: true, Action: "Guard", Occasion: fmt.Sprint(time.Now().Truncate(eventPeriod).Unix())}
 	action := "so they stay in use for at most " + hold.GetTimeLeft().AsDuration().Round(time.Second).String()
 	if event.Reason = "EndpointsHeld"; !hold.GetEnforced() {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/events"
 	"github.com/switchyard-proxy/switchyard/internal/objects"
+	"github.com/switchyard-proxy/switchyard/internal/state"
 	"github.com/switchyard-proxy/switchyard/internal/view"
 )
 
@@ -56,6 +57,11 @@ func (r *replica) withView(f func(v *view.View, revision uint64)) {
 	f(r.view, r.feed.Stats().Revision)
 }
 
+func (r *replica) problemsOf(name state.Name) (problems []objects.Problem) {
+	r.withView(func(v *view.View, _ uint64) { problems = v.ProblemsOf(name) })
+	return problems
+}
+
 // publishBatch publishes what has changed in the store, or on a tick what time has changed in the guard.
 func (r *replica) publishBatch(tick bool) {
 	batch := objects.Batch{Versions: r.versions}
@@ -67,12 +73,22 @@ func (r *replica) publishBatch(tick bool) {
 	r.publishing.Lock()
 	defer r.publishing.Unlock()
 	batch, notices := r.guard.Apply(batch, time.Now())
+	// The first listing is no change.
+	head, news := r.feed.Stats().Revision, batch
+	if head == 0 {
+		news = objects.Batch{}
+	}
+	record := r.history.Prepare(news, r.view)
 	outcome := r.view.Apply(batch)
+	if head > 0 {
+		record.Expect(outcome, head+1)
+	}
 	// Streams that the revision wakes pass the list on at once.
 	if addresses := r.replicas(); r.streams.SetReplicas(addresses) {
 		r.peers.Set(addresses)
 	}
 	r.feed.Publish(outcome, batch.Versions, batch.Triggers)
+	record.Record()
 
 	r.fleet.PutNodes(batch.Nodes)
 	if r.taints != nil {

@@ -21,6 +21,7 @@ import (
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/feed"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/fleet"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/guard"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/history"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/inspect"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/manifests"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/membership"
@@ -54,6 +55,7 @@ type replica struct {
 	feed       *feed.Feed
 	fleet      *fleet.Fleet
 	peers      *fleet.Peers
+	history    *history.History
 	events     *events.Recorder
 	taints     *startup.Taints // nil without --startup-taint
 	streams    *streams.Service
@@ -111,6 +113,7 @@ func Run(ctx context.Context, config Config) error {
 	})
 	start(ctx, r.streams.Pace)
 	start(ctx, r.peers.Rebalance)
+	start(ctx, func(ctx context.Context) { r.history.Watch(ctx, r.inspect.HistoryFleet) })
 	if config.EndpointGuard != GuardOff {
 		start(ctx, r.shareHolds)
 	}
@@ -174,19 +177,21 @@ func newReplica(config Config, spawn fleet.Spawn) (*replica, error) {
 	r.fleet = fleet.New(config.Name, func() bool { return r.source.ContactAge() > store.StaleAfter }, r.registry)
 	r.peers = fleet.NewPeers(r.fleet, r.status, r.security.peerDialOptions, spawn)
 	r.guard = guard.New(guard.Mode(config.EndpointGuard), r.peers.LastHeard)
+	r.history = history.New(history.DefaultBytes, r.registry)
 	drains := drain.New(drain.Options{
 		WithView: r.withView, Fleet: r.fleet, Peers: r.peers, Round: func() time.Duration { return r.streams.Round() }, Spawn: spawn,
 	})
 	r.streams = streams.New(streams.Options{
-		Replica: config.Name, Source: r.source, Store: r.store, Feed: r.feed, Fleet: r.fleet, Drains: drains, Events: r.events, Guard: r.security.guard,
-		Spawn: spawn, MaxStreams: config.MaxStreams, MaxStreamAge: config.MaxStreamAge, Cores: config.Cores, Log: r.log, Metrics: r.registry,
+		Replica: config.Name, Source: r.source, Store: r.store, Feed: r.feed, Fleet: r.fleet, Drains: drains, Events: r.events, History: r.history,
+		Guard: r.security.guard, Spawn: spawn, MaxStreams: config.MaxStreams, MaxStreamAge: config.MaxStreamAge, Cores: config.Cores, Log: r.log, Metrics: r.registry,
 	})
 	if config.StartupTaint != "" {
 		r.taints = startup.NewTaints(config.StartupTaint, r.api.Client.CoreV1().Nodes(), r.fleet, r.streams.Stale, r.log)
 	}
 	r.inspect = &inspect.Service{
-		Replica: config.Name, Store: r.store, Feed: r.feed, Fleet: r.fleet, Peers: r.peers, Streams: r.streams, Drains: drains, Guard: r.guard,
-		Barrier: &barrier.Service{Source: r.source, Store: r.store, Fleet: r.fleet, Peers: r.peers, Drains: drains, Held: r.enforcedHold, CheckReady: r.streams.CheckReady},
+		Replica: config.Name, Store: r.store, Feed: r.feed, Fleet: r.fleet, Peers: r.peers, Streams: r.streams, Drains: drains, Guard: r.guard, Past: r.history,
+		Problems: r.problemsOf,
+		Barrier:  &barrier.Service{Source: r.source, Store: r.store, Fleet: r.fleet, Peers: r.peers, Drains: drains, Held: r.enforcedHold, CheckReady: r.streams.CheckReady},
 	}
 	r.server = server.New(r.streams, r.inspect, r.security.guard, r.security.serverOptions...)
 	r.registerMetrics()

@@ -15,6 +15,7 @@ import (
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/httpserver"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/modes"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/nodeinfo"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/probe"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/reconcile"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/report"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/stream"
@@ -80,7 +81,7 @@ func (a *agent) forward(ctx context.Context) error {
 		streamOptions.Drains, reporter.Hook = hook, hook
 	}
 	client := stream.New(desiredState, reporter, streamOptions)
-	reporter.Examiner = a.examiner(desiredState, client)
+	reporter.Examiner, reporter.Prober = a.examiner(desiredState, client), probe.New(desiredState.Stack)
 	reporter.Servers = httpserver.New(&httpserver.Options{
 		HealthzAddress: a.HealthzAddress, MetricsAddress: a.MetricsAddress, StatusAddress: a.StatusAddress, BindHardFail: a.BindHardFail,
 		OtherPages: a.Pages, Node: a.Node, Mode: a.mode, Desired: desiredState, Health: checker, KubeProxy: a.kubeProxy,

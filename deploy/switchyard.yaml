@@ -19,6 +19,12 @@ spec:
 apiVersion: v1
 kind: ServiceAccount
 metadata:
+  name: switchyard-probe
+  namespace: kube-system
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
   name: switchyard-controlplane
   namespace: kube-system
 ---
@@ -71,6 +77,13 @@ metadata:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
+  name: switchyard-probe
+rules:
+  - {apiGroups: [switchyard-proxy.github.io], resources: [fleet, probes], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
   name: switchyard-controlplane
 rules:
   - {apiGroups: [""], resources: [services, nodes], verbs: [list, watch]}
@@ -89,6 +102,14 @@ metadata:
   name: switchyard-inspect
 rules:
   - {apiGroups: [switchyard-proxy.github.io], resources: [fleet], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: switchyard-probe
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: switchyard-probe}
+subjects:
+  - {kind: ServiceAccount, name: switchyard-probe, namespace: kube-system}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

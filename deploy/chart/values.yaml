@@ -92,6 +92,8 @@ cleanup:
 inspect:
   # RBAC subjects who may use the switchyard command, such as {kind: Group, name: sre}.
   subjects: []
+  # Those of them who may also use `switchyard explain --probe`.
+  probeSubjects: []
 
 monitoring:
   # These two need the Prometheus Operator.

@@ -76,8 +76,8 @@ there is no answer.`,
 	completeFlag(t.Root, "output", cobra.FixedCompletions(show.Formats, cobra.ShellCompDirectiveNoFileComp))
 	completeFlag(t.Root, "namespace", t.completer(namespaces))
 
-	t.Root.AddCommand(t.statusCommand(), t.snapshotCommand(), t.waitCommand(), t.explainCommand(), t.dashboardCommand(),
-		t.checkCommand(), t.diffCommand(), t.migrateCommand(), &cobra.Command{
+	t.Root.AddCommand(t.statusCommand(), t.snapshotCommand(), t.waitCommand(), t.explainCommand(), t.historyCommand(), t.bundleCommand(),
+		t.dashboardCommand(), t.checkCommand(), t.diffCommand(), t.migrateCommand(), &cobra.Command{
 			Use: "version", Short: "Print the release", Args: cobra.NoArgs,
 			RunE: func(command *cobra.Command, _ []string) error {
 				_, err := fmt.Fprintln(command.OutOrStdout(), "switchyard", program.Version())

@@ -16,6 +16,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/switchyard-proxy/switchyard/internal/cli/bundle"
 	"github.com/switchyard-proxy/switchyard/internal/cli/reach"
 	"github.com/switchyard-proxy/switchyard/internal/program"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
@@ -53,6 +54,10 @@ func (v *dashboardVerb) run(ctx context.Context, c call) error {
 	}); err != nil {
 		return err
 	}
+	transport := c.Transport()
+	if err := bundle.Get(ctx, transport, "http://replica/api/v1/nodes?page_size=1", io.Discard); err != nil {
+		return fmt.Errorf("the replica answers over gRPC, and its dashboard does not: %s\n%s", advise(err), httpPortAdvice(c.options))
+	}
 	listener, err := net.Listen("tcp", v.listen)
 	if err != nil {
 		return fmt.Errorf("--listen: %w", err)
@@ -63,7 +68,14 @@ func (v *dashboardVerb) run(ctx context.Context, c call) error {
 	if v.open && isTerminal(c.printer.Out) {
 		openBrowser(address)
 	}
-	return program.ServeHTTP(ctx, listener, relay(c.Transport()))
+	return program.ServeHTTP(ctx, listener, relay(transport))
+}
+
+func httpPortAdvice(options reach.Options) string {
+	if len(options.Addresses) == 0 {
+		return "See that the port named http of the replicas' Service is their --http-listen, and that no firewall blocks it"
+	}
+	return fmt.Sprintf("--http-port is %d, and must be the port of the replicas' --http-listen", options.HTTPPort)
 }
 
 // relay passes a browser's reads on to a replica.

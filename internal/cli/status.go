@@ -14,6 +14,7 @@ import (
 
 	"github.com/switchyard-proxy/switchyard/internal/cli/show"
 	"github.com/switchyard-proxy/switchyard/internal/pause"
+	"github.com/switchyard-proxy/switchyard/internal/verdict"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
@@ -48,7 +49,7 @@ time runs out, the exit status is 2, or 1 if there has been no answer.`,
 		Args: between(0, 1), ValidArgsFunction: t.firstArgument(nodeNames), RunE: t.verb(v.run),
 	}
 	flags := command.Flags()
-	flags.DurationVar(&v.MaxLag, "max-lag", 10*time.Second, "How far behind a node may be before it needs attention.")
+	flags.DurationVar(&v.MaxLag, "max-lag", verdict.DefaultMaxLag, "How far behind a node may be before it needs attention.")
 	flags.BoolVarP(&v.All, "all", "A", false, "List the nodes that are well too.")
 	flags.IntVar(&v.Limit, "limit", 50, "The most nodes to list in a table; 0 for no limit.")
 	flags.StringSliceVar(&v.states, "state", nil, "Only nodes in these states: "+strings.Join(stateNames(), ", ")+".")
@@ -67,7 +68,7 @@ time runs out, the exit status is 2, or 1 if there has been no answer.`,
 // stateNames are in the order of show.NodeStates.
 func stateNames() (names []string) {
 	for _, state := range show.NodeStates {
-		names = append(names, strings.ReplaceAll(show.Word(state), " ", "-"))
+		names = append(names, strings.ReplaceAll(verdict.Word(state), " ", "-"))
 	}
 	return names
 }

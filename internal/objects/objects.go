@@ -119,6 +119,11 @@ type ServiceCIDR struct {
 // Flips has, for the endpoints of one slice that have turned ready or unready, the resource version at which they last did.
 type Flips map[netip.Addr]uint64
 
+// Usable reports whether any of its endpoints can get new connections.
+func (s *Slice) Usable() bool {
+	return slices.ContainsFunc(s.Endpoints, func(e Endpoint) bool { return e.Usable() })
+}
+
 // Find returns the first copy of an address, or nil. It tries the hint's place first.
 func (s *Slice) Find(addr netip.Addr, hint int) *Endpoint {
 	if hint >= len(s.Endpoints) || s.Endpoints[hint].Addr != addr {

@@ -11,6 +11,8 @@ import (
 const (
 	MaxFaults    = 100
 	MaxTextBytes = 512
+	// MaxNews bounds the writes, and the repairs.
+	MaxNews = 32
 )
 
 // MaxDraining bounds the pods of one node that wait in their preStop hooks at once.
@@ -26,7 +28,13 @@ func CheckReport(report *pb.Report) error {
 	if len(report.GetFaults()) > MaxFaults || len(report.GetListenerFaults()) > MaxFaults {
 		return fmt.Errorf("it lists more than %d faults", MaxFaults)
 	}
+	if max(len(report.GetWrites()), len(report.GetRepairs())) > MaxNews {
+		return fmt.Errorf("it lists more than %d writes or repairs", MaxNews)
+	}
 	longest := len(report.GetError())
+	for _, repair := range report.GetRepairs() {
+		longest = max(longest, len(repair))
+	}
 	for _, fault := range report.GetFaults() {
 		longest = max(longest, len(fault.GetService()), len(fault.GetCause()))
 	}

@@ -74,7 +74,7 @@ type listing struct {
 
 func (v *View) listings(addr netip.Addr) (all []listing) {
 	for _, name := range slices.Compact(slices.Sorted(slices.Values(v.indexed().slicesWith[addr]))) {
-		slice := v.slice(name)
+		slice := v.Slice(name)
 		for i := range slice.Endpoints {
 			if slice.Endpoints[i].Addr == addr {
 				all = append(all, listing{slice, &slice.Endpoints[i]})

@@ -6,6 +6,7 @@
 package view
 
 import (
+	"cmp"
 	"maps"
 	"net/netip"
 	"slices"
@@ -145,8 +146,19 @@ func (v *View) slicesOf(name state.Name) []*objects.Slice {
 	return nil
 }
 
-// slice returns nil if there is none of that name.
-func (v *View) slice(name state.Name) *objects.Slice {
+// Service returns a Service, which may be nil, and its slices. The list lasts until the next Apply.
+func (v *View) Service(name state.Name) (*objects.Service, []*objects.Slice) {
+	if s := v.services[name]; s != nil {
+		return s.object, s.slices
+	}
+	return nil, nil
+}
+
+// Node returns nil if there is none of that name.
+func (v *View) Node(name string) *objects.Node { return v.nodes[name] }
+
+// Slice returns nil if there is none of that name.
+func (v *View) Slice(name state.Name) *objects.Slice {
 	if owner, known := v.sliceOwner[name]; known {
 		return findSlice(v.services[owner].slices, name)
 	}
@@ -155,7 +167,7 @@ func (v *View) slice(name state.Name) *objects.Slice {
 
 func (v *View) putSlice(name state.Name, slice *objects.Slice) {
 	if v.addresses != nil {
-		v.addresses.replace(v.slice(name), slice)
+		v.addresses.replace(v.Slice(name), slice)
 	}
 	if owner, known := v.sliceOwner[name]; known {
 		s := v.touch(owner)
@@ -238,6 +250,11 @@ func (v *View) setProblems(s *service, problems []objects.Problem) {
 		v.problems[problem.Reason]++
 	}
 	s.problems = problems
+}
+
+// ProblemsOf returns a Service's, which must not be changed.
+func (v *View) ProblemsOf(name state.Name) []objects.Problem {
+	return cmp.Or(v.services[name], &service{}).problems
 }
 
 // Problems returns how many problems of one reason Services have now.

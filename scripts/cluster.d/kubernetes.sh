@@ -69,6 +69,9 @@ kubeadm_on() {
 
 init() {
 	local patience=$((4 * ${CLUSTER_SLOWDOWN:-1}))m
+	# A kubelet that a drill cuts off from the API server would otherwise restart it.
+	mkdir -p "$state/node1/var/patches"
+	echo 'spec: {containers: [{name: kube-apiserver, livenessProbe: {failureThreshold: 100}}]}' >"$state/node1/var/patches/kube-apiserver.yaml"
 	kubeadm_on node1 init --skip-phases=preflight,addon <<-END
 		apiVersion: kubeadm.k8s.io/v1beta4
 		kind: ClusterConfiguration
@@ -98,6 +101,7 @@ init() {
 		kind: InitConfiguration
 		localAPIEndpoint: {advertiseAddress: $network.11}
 		bootstrapTokens: [{token: $token, ttl: 0s}]
+		patches: {directory: /var/patches}
 		timeouts: {controlPlaneComponentHealthCheck: $patience, kubeletHealthCheck: $patience, kubernetesAPICall: $patience}
 	END
 	(umask 077 && on node1 cat /etc/kubernetes/admin.conf >"$state/kubeconfig")

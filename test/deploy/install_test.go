@@ -227,14 +227,18 @@ func (in *installation) expectFleetInSync() {
 func (in *installation) expectLeastPrivilege() {
 	type request = authorizationv1.ResourceAttributes
 	const account = "system:serviceaccount:" + namespace + ":switchyard-"
+	probes := request{Verb: "get", Group: "switchyard-proxy.github.io", Resource: "probes"}
 	for user, forbidden := range map[string][]request{
 		account + "controlplane": {
 			{Verb: "create", Resource: "secrets"}, {Verb: "get", Resource: "secrets", Name: "other"}, {Verb: "update", Resource: "services"},
 			{Verb: "update", Group: "discovery.k8s.io", Resource: "endpointslices", Name: "other"}, {Verb: "update", Group: "apps", Resource: "deployments", Subresource: "scale", Name: "switchyard-controlplane"},
 		},
 		account + "agent":   {{Verb: "get", Resource: "secrets", Name: "switchyard-ca"}, {Verb: "list", Resource: "services"}},
-		account + "inspect": {{Verb: "create", Resource: "serviceaccounts", Subresource: "token", Name: "switchyard-inspect"}},
-		"alex":              {{Verb: "get", Resource: "secrets", Name: "switchyard-ca"}, {Verb: "create", Resource: "serviceaccounts", Subresource: "token", Name: "switchyard-agent"}},
+		account + "inspect": {{Verb: "create", Resource: "serviceaccounts", Subresource: "token", Name: "switchyard-inspect"}, probes},
+		"alex": {
+			{Verb: "get", Resource: "secrets", Name: "switchyard-ca"}, {Verb: "create", Resource: "serviceaccounts", Subresource: "token", Name: "switchyard-agent"},
+			{Verb: "create", Resource: "serviceaccounts", Subresource: "token", Name: "switchyard-probe"}, probes,
+		},
 	} {
 		for _, r := range forbidden {
 			r.Namespace = namespace

@@ -7,6 +7,7 @@ import (
 	_ "embed"
 	"regexp"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -74,14 +75,21 @@ func (c *cluster) holdsDuring(what, script string) (holds []time.Duration) {
 	return holds
 }
 
-// lossDuring sends from outside to a node while a function runs.
-func (c *cluster) lossDuring(node string, f func()) load.Result {
-	target, results := c.nodeTarget(node), make(chan load.Result, 1)
+// lossDuring sends from outside to a node while a function runs. Its ten clients leave no gap of over 5 ms.
+func (c *cluster) lossDuring(node string, f func()) (sum load.Result) {
+	target, results := c.nodeTarget(node), make(chan load.Result, 10)
 	ctx, cancel := context.WithCancel(c.t.Context())
-	go func() { results <- load.Run(ctx, target) }()
+	for range cap(results) {
+		go func() { results <- load.Run(ctx, target) }()
+		time.Sleep(5 * time.Millisecond)
+	}
 	f()
 	cancel()
-	return <-results
+	for range cap(results) {
+		result := <-results
+		sum.Sent, sum.Lost = sum.Sent+result.Sent, sum.Lost+result.Lost
+	}
+	return sum
 }
 
 //go:embed testdata/doomed.yaml
@@ -128,13 +136,10 @@ func TestMachinesLoseNoRequestToRollouts(t *testing.T) {
 	t.Logf("with sleep 5, a rolling update takes %s", (time.Since(began) / 3).Round(100*time.Millisecond))
 	c.setHook("null")
 	c.stopTraffic(c.nodes...)
-	result := c.lossDuring(c.nodes[2], func() {
-		for range rollouts {
-			c.run(roll)
-		}
-	})
-	t.Logf("with no hook, one client lost %d of %d requests in %d rolling updates", result.Lost, result.Sent, rollouts)
-	if result.Lost == 0 {
+	usual := c.lossDuring(c.nodes[2], func() { c.run(strings.Repeat(roll, rollouts)) })
+	late := c.lossDuring(c.nodes[2], func() { c.run(rollWithLateSlices) })
+	t.Logf("with no hook, %d of %d requests were lost in %d rolling updates, and %d of %d in one with late slices", usual.Lost, usual.Sent, rollouts, late.Lost, late.Sent)
+	if usual.Lost+late.Lost == 0 {
 		t.Error("no request was lost without the hook, so the drill shows nothing")
 	}
 }

@@ -27,6 +27,8 @@ type Permission string
 const (
 	// Inspect allows the Inspect service and the dashboard's data.
 	Inspect Permission = "fleet"
+	// Probe allows having agents open connections to Services.
+	Probe Permission = "probes"
 	// Peer allows the calls that replicas make to each other.
 	Peer Permission = "replicas"
 	// watch is decided by the caller's service account, and not by RBAC.

@@ -22,9 +22,10 @@ const (
 	maxEndpoints = 10000
 )
 
-// Case is one Service on one node.
+// Case is one Service on one node, or on the fleet.
 type Case struct {
-	Service *objects.Service
+	Service  *objects.Service
+	Problems []objects.Problem
 	// Holds has its slices.
 	Holds guard.Holds
 	// Node is nil if there is no such Node.
@@ -32,16 +33,24 @@ type Case struct {
 	View *state.View // of that node
 	// Answer is the agent's. If the agent could not be asked, its Kernel holds the error.
 	Answer *pb.Answer
-	// Only, if set, picks the frontends to explain.
-	Only func(state.Frontend) bool
+	// LastConfirmed is set if the node is not keeping up.
+	LastConfirmed *pb.LastConfirmed
+	// Fleet is set in place of Node and Answer. View is then the cluster's.
+	Fleet *Fleet
+	// Only and OnlyEndpoints, if set, pick the frontends and the endpoints to explain.
+	Only          func(state.Frontend) bool
+	OnlyEndpoints func(netip.AddrPort, *objects.Endpoint) bool
 	// All has every Service, among which to find the winner of a conflict.
 	All []*objects.Service
 }
 
 // Explain returns the explanation.
 func (c Case) Explain() (*pb.Explanation, error) {
-	out := &pb.Explanation{Service: string(c.Service.Name), Kernel: c.Answer.GetKernel(), Isolated: c.Answer.GetIsolated()}
-	for _, problem := range c.Service.Problems {
+	out := &pb.Explanation{Service: string(c.Service.Name), Kernel: c.Answer.GetKernel(), Isolated: c.Answer.GetIsolated(), LastConfirmed: c.LastConfirmed}
+	if c.Fleet != nil {
+		out.Nodes, out.Differing = uint32(len(c.Fleet.Nodes)), c.Fleet.differing(c.Service)
+	}
+	for _, problem := range c.Problems {
 		out.Problems = append(out.Problems, problem.Note)
 	}
 	room, restricted, admitted := maxEndpoints, false, []string(nil)
@@ -70,6 +79,10 @@ func (c Case) Explain() (*pb.Explanation, error) {
 			}
 		}
 	}
+	// The other ports and the other family say nothing of that endpoint.
+	if lacksIt := func(f *pb.FrontendExplanation) bool { return len(f.GetEndpoints()) == 0 }; c.OnlyEndpoints != nil {
+		out.Frontends = slices.DeleteFunc(out.Frontends, lacksIt)
+	}
 	if restricted && len(admitted) == 0 {
 		out.SourceRanges = []string{"nobody"}
 	} else if restricted {
@@ -90,35 +103,68 @@ func (c Case) frontend(service *state.Service, port *state.Port, f state.Fronten
 	}
 	if !slices.Contains(port.Frontends, f) {
 		out.Withheld = c.whyInConflict(f)
-	} else if t.node.GetMode() != "" && t.node.GetError() == "" {
+	} else if t.node.GetMode() != "" && t.node.GetError() == "" && c.LastConfirmed == nil {
 		// A reading that was cut short may lack settings that the paths depend on.
 		out.Paths = t.paths()
 	}
 	endpoints, deleted := view.Endpoints(c.Service, c.Holds.Slices, port.Name, family), view.Endpoints(c.Service, c.Holds.Deleted, port.Name, family)
 	maps.Copy(endpoints, deleted)
+	if c.OnlyEndpoints != nil {
+		maps.DeleteFunc(endpoints, func(target netip.AddrPort, e *objects.Endpoint) bool { return !c.OnlyEndpoints(target, e) })
+	}
 	for _, target := range slices.SortedFunc(maps.Keys(endpoints), netip.AddrPort.Compare) {
 		if *room--; *room < 0 {
 			out.EndpointsOmitted++
 			continue
 		}
-		verdict := pb.EndpointExplanation_VERDICT_LOST_CONFLICT
-		if deleted[target] != nil {
-			verdict = pb.EndpointExplanation_VERDICT_SLICE_DELETED
-		} else if out.Withheld == "" {
-			verdict = verdictFor(port, t.keepsToLocal(), target, endpoints[target])
+		e := endpoints[target]
+		row := &pb.EndpointExplanation{
+			Address: target.String(), Node: e.Node, Pod: e.Pod, Hold: c.Holds.ByAddr[target.Addr()], Verdict: pb.EndpointExplanation_VERDICT_LOST_CONFLICT,
 		}
-		out.Endpoints = append(out.Endpoints, &pb.EndpointExplanation{
-			Address: target.String(), Node: endpoints[target].Node, Verdict: verdict, Hold: c.Holds.ByAddr[target.Addr()],
-		})
+		if deleted[target] != nil {
+			row.Verdict = pb.EndpointExplanation_VERDICT_SLICE_DELETED
+		} else if out.Withheld == "" {
+			c.judge(row, t, out.Paths, target, e)
+		}
+		out.Endpoints = append(out.Endpoints, row)
 	}
 	return out
 }
 
-func verdictFor(port *state.Port, local bool, target netip.AddrPort, e *objects.Endpoint) pb.EndpointExplanation_Verdict {
-	used := port.Cluster.Has(target)
-	if local {
-		used = port.Local.Has(target)
+func (c Case) judge(row *pb.EndpointExplanation, t table, paths []*pb.Path, target netip.AddrPort, e *objects.Endpoint) {
+	used := t.port.Cluster.Has(target)
+	if t.keepsToLocal() {
+		used = t.port.Local.Has(target)
 	}
+	if c.Fleet != nil {
+		if used, row.Scope = c.Fleet.judge(t, target, e); !used {
+			row.Scope = ""
+		}
+	}
+	row.Verdict = verdictFor(t.port, t.keepsToLocal(), used, e)
+	if c.Fleet == nil && !c.vouchedFor() {
+		if used {
+			row.Verdict = pb.EndpointExplanation_VERDICT_WANTED
+		}
+		return
+	}
+	for _, path := range paths {
+		if (path.GetOutcome() == toCluster && t.port.Cluster.Has(target)) || (path.GetOutcome() == toLocal && t.port.Local.Has(target)) {
+			row.OnlyFrom = append(row.OnlyFrom, path.GetSource())
+		}
+	}
+	if len(row.GetOnlyFrom()) == len(paths) {
+		row.OnlyFrom = nil
+	}
+}
+
+// vouchedFor reports whether the node has just found this very view in its kernel.
+func (c Case) vouchedFor() bool {
+	kernel := c.Answer.GetKernel()
+	return c.LastConfirmed == nil && c.Answer.GetIsolated() == "" && kernel.GetError() == "" && len(kernel.GetDifferences()) == 0
+}
+
+func verdictFor(port *state.Port, local, used bool, e *objects.Endpoint) pb.EndpointExplanation_Verdict {
 	switch {
 	case used && e.Ready:
 		return pb.EndpointExplanation_VERDICT_USED

@@ -146,6 +146,16 @@ func (f *Feed) Stack(node string, name state.Name) (stack state.Stack) {
 	return stack
 }
 
+// Digests returns those of a node's view, and which revision it is.
+func (f *Feed) Digests(node string) (digests state.Digests, revision uint64) {
+	f.mu.RLock()
+	defer f.mu.RUnlock()
+	for level, id := range f.layersOf(node) {
+		digests[level] = f.layers[id].digest()
+	}
+	return digests, f.log.head.Load().number
+}
+
 // View returns a copy of a node's view, and which revision it is.
 func (f *Feed) View(node string) (*state.View, uint64, state.Versions) {
 	f.mu.RLock()

@@ -9,12 +9,12 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/switchyard-proxy/switchyard/internal/verdict"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
 // reportTimeout is how long without a report puts a node in the state STALE.
-// Agents report at least every ten seconds.
-const reportTimeout = 15 * time.Second
+const reportTimeout = verdict.ReportTimeout
 
 // Stream is what the fleet needs of an agent's connection.
 type Stream interface {
@@ -46,6 +46,8 @@ type Agent struct {
 	report      *pb.Report
 	// confirmed is the newest revision that is known to be in its kernel.
 	confirmed uint64
+	// Once it has left, it has confirmed all that was published before confirmedUntil, which is zero if nothing was.
+	confirmedUntil time.Time
 }
 
 func (a *Agent) shadow() bool { return a.hello.GetShadow() }
@@ -79,8 +81,11 @@ func (a *Agent) describe(status *pb.NodeStatus, now time.Time, replicaStale bool
 	if age := r.GetLastSyncAge(); age != nil {
 		status.LastSync = timestamppb.New(a.heard.Add(-age.AsDuration()))
 	}
+	if until := a.confirmedBefore(now); !until.IsZero() {
+		status.ConfirmedAge = durationpb.New(now.Sub(until))
+	}
 	if a.stream == nil {
-		status.State = pb.NodeState_NODE_STATE_DISCONNECTED
+		status.State, status.TimedOut = pb.NodeState_NODE_STATE_DISCONNECTED, a.left.Sub(a.heard) > reportTimeout
 		return
 	}
 	status.SentBytes = a.stream.SentBytes()
@@ -111,6 +116,17 @@ func (a *Agent) describe(status *pb.NodeStatus, now time.Time, replicaStale bool
 	default:
 		status.State = pb.NodeState_NODE_STATE_IN_SYNC
 	}
+}
+
+// confirmedBefore returns the time before which it has confirmed all that was published, or zero. It needs the lock.
+func (a *Agent) confirmedBefore(now time.Time) time.Time {
+	if a.stream == nil || a.confirmed == 0 {
+		return a.confirmedUntil
+	}
+	if published, lacking := a.stream.OldestAfter(a.confirmed); lacking {
+		return published
+	}
+	return now
 }
 
 // Isolated reports whether a fault keeps a Service's change out of the kernel.

@@ -117,6 +117,7 @@ func (f *Fleet) Leave(a *Agent) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.left = time.Now()
+	a.confirmedUntil = a.confirmedBefore(a.left)
 	a.confirmed, a.stream = a.through(a.left), nil
 }
 

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/switchyard-proxy/switchyard/internal/verdict"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
@@ -109,13 +110,18 @@ func (p *Peers) missing(known int) (statuses []*pb.ReplicaStatus) {
 }
 
 // effective returns the status to show. A node whose replica is unreachable is
-// stale, whatever that replica said last.
+// stale, unless it had left that replica, and its ages go on growing.
 func (r nodeReport) effective() *pb.NodeStatus {
-	if !r.replicaUnreachable || r.status.GetState() == pb.NodeState_NODE_STATE_DISCONNECTED {
+	if !r.replicaUnreachable {
 		return r.status
 	}
-	status := proto.CloneOf(r.status)
-	status.State, status.Healthy, status.Lag, status.ReportAge = pb.NodeState_NODE_STATE_STALE, false, nil, durationpb.New(r.heard)
+	status, passed := proto.CloneOf(r.status), r.heard-r.status.GetReportAge().AsDuration()
+	if status.ReportAge = durationpb.New(r.heard); status.GetConfirmedAge() != nil {
+		status.ConfirmedAge = durationpb.New(status.GetConfirmedAge().AsDuration() + passed)
+	}
+	if status.GetState() != pb.NodeState_NODE_STATE_DISCONNECTED {
+		status.State, status.Healthy, status.Lag = pb.NodeState_NODE_STATE_STALE, false, nil
+	}
 	return status
 }
 
@@ -175,7 +181,7 @@ func migrationOf(nodes []*pb.NodeStatus) *pb.Migration {
 	m := &pb.Migration{}
 	for _, node := range nodes {
 		switch proxy := node.GetProxy(); {
-		case node.GetState() == pb.NodeState_NODE_STATE_SHADOW || proxy == pb.Proxy_PROXY_KUBE_PROXY || proxy == pb.Proxy_PROXY_STANDBY:
+		case verdict.OnKubeProxy(node):
 			m.Waiting++
 		case proxy == pb.Proxy_PROXY_BOTH:
 			m.Moving++

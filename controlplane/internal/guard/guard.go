@@ -15,7 +15,6 @@ import (
 	"cmp"
 	"maps"
 	"net/netip"
-	"slices"
 	"sync"
 	"time"
 
@@ -159,16 +158,12 @@ func (g *Guard) review(batch objects.Batch, touched map[*kubelet]struct{}, serve
 }
 
 func (s *service) count(slice *objects.Slice, n int) {
-	if s.slices[slice.Family] += n; usable(slice) {
+	if s.slices[slice.Family] += n; slice.Usable() {
 		s.usable += n
 	}
 }
 
 func (s *service) serves() bool { return s.object != nil && s.usable > 0 }
-
-func usable(slice *objects.Slice) bool {
-	return slices.ContainsFunc(slice.Endpoints, func(e objects.Endpoint) bool { return e.Usable() })
-}
 
 // edit puts the slices into a batch as the holds leave them.
 func (g *Guard) edit(batch objects.Batch) objects.Batch {

@@ -112,7 +112,7 @@ func (g *Guard) adoptLapse(held *pb.HeldEndpoint, now time.Time) {
 func (g *Guard) adoptSlice(held *pb.HeldSlice, now time.Time) {
 	slice, uid, left := decodeSlice(held), types.UID(held.GetServiceUid()), held.GetTimeLeft().AsDuration()
 	key := lossKey{slice.Service, slice.Family}
-	if !usable(slice) || left < minAdoptedTime || !g.lacksSlices(key, uid) || g.slices[slice.Name] != nil || g.vanished[slice.Name] != nil ||
+	if !slice.Usable() || left < minAdoptedTime || !g.lacksSlices(key, uid) || g.slices[slice.Name] != nil || g.vanished[slice.Name] != nil ||
 		g.isSpent(holdID{slice: slice.Name}) {
 		return
 	}

@@ -61,7 +61,7 @@ func (g *Guard) followLoss(old, next *objects.Slice, ordered bool, now time.Time
 		g.losses[key] = &loss{uid: object.UID, deleted: map[state.Name]deletion{}}
 	}
 	l := g.losses[key]
-	if usable(old) {
+	if old.Usable() {
 		l.deleted[old.Name] = deletion{old, now}
 	}
 	l.justDeleted = true

@@ -4,10 +4,6 @@ import (
 	"bytes"
 	"context"
 	"fmt"
-	"net/netip"
-	"slices"
-	"strconv"
-	"strings"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -21,22 +17,25 @@ import (
 )
 
 const (
-	// maxClaimants bounds the Services explained for one address.
-	maxClaimants = 5
+	// These bound the Services in one answer. On a node, each costs a reading of the kernel.
+	maxOnNode  = 5
+	maxInFleet = 20
 	// readTimeout allows for iptables, which takes seconds to list a large table.
 	readTimeout = 20 * time.Second
+	// publicationSkew allows for the node's replica having published a change a little later than this one's history says.
+	publicationSkew = 250 * time.Millisecond
 )
 
-// Explain explains a Service, or whichever claim an address, on one node.
+// Explain explains a Service, or those that an address or a pod belongs to, on one node or on all.
 func (s *Service) Explain(ctx context.Context, request *pb.ExplainRequest) (*pb.ExplainResponse, error) {
 	if err := s.Streams.CheckReady(); err != nil {
 		return nil, err
 	}
 	node := request.GetNode()
 	s.Peers.Refresh(ctx)
-	fleetStatus := s.Peers.Status()
+	fleetStatus, taken := s.Peers.Status(), time.Now()
 	nodeStatus, object := fleetStatus.Node(node), s.Store.Node(node)
-	if nodeStatus == nil && object == nil {
+	if node != "" && nodeStatus == nil && object == nil {
 		return nil, status.Errorf(codes.NotFound, "there is no node %q", node)
 	}
 	if err := s.Store.Drain(ctx); err != nil {
@@ -44,29 +43,24 @@ func (s *Service) Explain(ctx context.Context, request *pb.ExplainRequest) (*pb.
 	}
 	c := explain.Case{Node: object, All: s.Store.Services()}
 	c.View, _, _ = s.Feed.View(node)
-
-	claimants := []explain.Claimant{{Name: state.Name(request.GetService())}}
-	if address := request.GetAddress(); address != "" {
-		var err error
-		if c.Only, err = matchAddress(address, object); err != nil {
-			return nil, err
-		}
-		if claimants = explain.Claimants(c.All, c.View, c.Only); len(claimants) == 0 {
-			return nil, status.Errorf(codes.NotFound, "%s is no Service's address on node %s", address, node)
-		}
+	names, err := s.resolve(request, &c)
+	if err != nil {
+		return nil, err
 	}
-	response := &pb.ExplainResponse{Proxy: nodeStatus.GetProxy()}
-	for _, claimant := range claimants[:min(len(claimants), maxClaimants)] {
-		service, given := s.Store.ServiceAndSlices(claimant.Name)
-		if c.Service, c.Holds = service, s.Guard.Holds(claimant.Name, given, time.Now()); c.Service == nil {
-			return nil, status.Errorf(codes.NotFound, "the Service %q does not exist or is not proxied: "+
-				"headless and ExternalName Services are not, nor those labelled for another proxy", claimant.Name)
+	most := maxOnNode
+	if node == "" {
+		most = maxInFleet
+	}
+	response := &pb.ExplainResponse{Proxy: nodeStatus.GetProxy(), ServicesOmitted: uint32(max(len(names)-most, 0)), OfEndpoint: c.OnlyEndpoints != nil}
+	for _, name := range names[:min(len(names), most)] {
+		service, given := s.Store.ServiceAndSlices(name)
+		if c.Service, c.Holds, c.Problems = service, s.Guard.Holds(name, given, time.Now()), s.Problems(name); service == nil {
+			return nil, errNoService(name)
 		}
-		c.Answer = s.readKernel(ctx, &pb.ReadKernelRequest{Node: node, Service: string(claimant.Name)}, fleetStatus)
-		// The answer is an error if the node compared its kernel with another version of the Service.
-		kernel := c.Answer.GetKernel()
-		if held := kernel.GetServiceDigest(); held != nil && kernel.GetError() == "" && !bytes.Equal(held, c.View.Stack(c.Service.Name).Digest().Bytes()) {
-			kernel.Error = fmt.Sprintf("%s holds another version of the Service than replica %s: it has just changed, or one of them lags", node, s.Replica)
+		if node == "" {
+			c.Fleet = &explain.Fleet{Nodes: fleetStatus.Nodes, Stack: func(node string) state.Stack { return s.Feed.Stack(node, name) }}
+		} else {
+			s.consult(ctx, &c, node, fleetStatus, taken)
 		}
 		explanation, err := c.Explain()
 		if err != nil {
@@ -77,31 +71,75 @@ func (s *Service) Explain(ctx context.Context, request *pb.ExplainRequest) (*pb.
 	return response, nil
 }
 
-// matchAddress returns a test for the frontends that IP:port, or :port, stands for on a node.
-func matchAddress(address string, node *objects.Node) (func(state.Frontend) bool, error) {
-	if text, bare := strings.CutPrefix(address, ":"); bare {
-		if port, err := strconv.ParseUint(text, 10, 16); err == nil {
-			return func(f state.Frontend) bool { return f.Kind == state.NodePort && f.Port == uint16(port) }, nil
+func errNoService(name state.Name) error {
+	return status.Errorf(codes.NotFound, "the Service %q does not exist or is not proxied: "+
+		"headless and ExternalName Services are not, nor those labelled for another proxy", name)
+}
+
+// resolve returns the Services that a request is about, and narrows the case to the frontends or endpoints that it names.
+func (s *Service) resolve(request *pb.ExplainRequest, c *explain.Case) (names []state.Name, _ error) {
+	if pod := state.Name(request.GetPod()); pod != "" {
+		test := podEndpoints(pod.Split())
+		if c.OnlyEndpoints, names = test.picks, s.servicesWith(test); len(names) == 0 {
+			return nil, status.Errorf(codes.NotFound, "no proxied Service's slices have the pod %q: see whether it has an IP, and labels that a selector matches", pod)
+		}
+		return names, nil
+	}
+	if request.GetAddress() == "" {
+		return []state.Name{state.Name(request.GetService())}, nil
+	}
+	a, err := parseAddress(request.GetAddress())
+	if err != nil {
+		return nil, err
+	}
+	nodes, where := []*objects.Node{c.Node}, " on node "+request.GetNode()
+	if request.GetNode() == "" {
+		nodes, where = s.Store.Nodes(), ""
+	}
+	c.Only = a.frontends(nodes)
+	for _, claimant := range explain.Claimants(c.All, c.View, c.Only) {
+		names = append(names, claimant.Name)
+	}
+	if len(names) == 0 {
+		c.Only, c.OnlyEndpoints, names = nil, a.endpoints().picks, s.servicesWith(a.endpoints())
+	}
+	if len(names) == 0 {
+		return nil, status.Errorf(codes.NotFound, "%s is no Service's address%s, and no endpoint's", request.GetAddress(), where)
+	}
+	return names, nil
+}
+
+// consult adds what the node says to a case, and what it last confirmed if it is not keeping up. The fleet's status was taken at some time.
+func (s *Service) consult(ctx context.Context, c *explain.Case, node string, fleetStatus fleet.Status, taken time.Time) {
+	name, nodeStatus := c.Service.Name, fleetStatus.Node(node)
+	answer, answered := s.readKernel(ctx, &pb.ReadKernelRequest{Node: node, Service: string(name)}, fleetStatus)
+	// The answer is an error if the node compared its kernel with another version of the Service.
+	kernel := answer.GetKernel()
+	if held := kernel.GetServiceDigest(); held != nil && kernel.GetError() == "" && !bytes.Equal(held, c.View.Stack(name).Digest().Bytes()) {
+		kernel.Error = fmt.Sprintf("%s holds another version of the Service than replica %s: it has just changed, or one of them lags", node, s.Replica)
+	}
+	if c.Answer, c.LastConfirmed = answer, nil; answered && !explain.Unconfirmed(nodeStatus) {
+		return
+	}
+	if c.LastConfirmed = (&pb.LastConfirmed{}); nodeStatus.GetConfirmedAge() == nil {
+		return
+	}
+	age := nodeStatus.GetConfirmedAge().AsDuration()
+	for _, replica := range fleetStatus.Replicas {
+		if replica.GetName() == nodeStatus.GetReplica() && replica.GetState() == pb.ReplicaState_REPLICA_STATE_STALE {
+			age = max(age, replica.GetContactAge().AsDuration())
 		}
 	}
-	target, err := netip.ParseAddrPort(address)
-	if err != nil {
-		return nil, status.Errorf(codes.InvalidArgument, "%q is neither IP:PORT nor :NODEPORT", address)
-	}
-	addr := target.Addr().Unmap()
-	onNode := addr.IsLoopback() || (node != nil && slices.Contains(node.AllAddrs, addr))
-	return func(f state.Frontend) bool {
-		return f.Port == target.Port() && (f.Addr == addr || (onNode && f.Addr == state.FamilyOf(addr).Unspecified()))
-	}, nil
+	c.LastConfirmed = s.Past.Undo(name, c.Holds.Slices, taken.Add(-age-publicationSkew))
 }
 
 // readKernel asks a node through the replica that has its stream. A stale node
 // is not asked: its kernel would be compared with a view that may be old.
-func (s *Service) readKernel(ctx context.Context, request *pb.ReadKernelRequest, fleetStatus fleet.Status) *pb.Answer {
+func (s *Service) readKernel(ctx context.Context, request *pb.ReadKernelRequest, fleetStatus fleet.Status) (_ *pb.Answer, answered bool) {
 	node := fleetStatus.Node(request.GetNode())
 	unanswered := &pb.Answer{Kernel: &pb.KernelReading{Error: fleet.WhyUnconfirmed(node)}}
 	if node.GetState() == pb.NodeState_NODE_STATE_STALE {
-		return unanswered
+		return unanswered, false
 	}
 	ctx, cancel := context.WithTimeout(ctx, readTimeout)
 	defer cancel()
@@ -118,7 +156,7 @@ func (s *Service) readKernel(ctx context.Context, request *pb.ReadKernelRequest,
 		}
 	}
 	if err != nil {
-		return unanswered
+		return unanswered, false
 	}
-	return response.GetAnswer()
+	return response.GetAnswer(), true
 }

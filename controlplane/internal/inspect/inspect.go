@@ -12,8 +12,11 @@ import (
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/feed"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/fleet"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/guard"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/history"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/store"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/streams"
+	"github.com/switchyard-proxy/switchyard/internal/objects"
+	"github.com/switchyard-proxy/switchyard/internal/state"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
@@ -31,6 +34,9 @@ type Service struct {
 	Barrier *barrier.Service
 	Drains  *drain.Service
 	Guard   *guard.Guard
+	Past    *history.History
+	// Problems returns what is wrong with a Service, as its Events say.
+	Problems func(state.Name) []objects.Problem
 
 	listing atomic.Pointer[fleet.Status]
 }

@@ -17,6 +17,8 @@ func (s *Server) allow(ctx context.Context, method string) error {
 		return nil
 	case method == pb.Feed_Watch_FullMethodName:
 		return nil // Watch checks the token itself, because it needs the node in it
+	case method == pb.Inspect_Probe_FullMethodName:
+		return s.guard.Allow(ctx, auth.GRPCCaller(ctx), auth.Probe)
 	case strings.HasPrefix(method, "/"+pb.Inspect_ServiceDesc.ServiceName+"/"):
 		return s.guard.Allow(ctx, auth.GRPCCaller(ctx), auth.Inspect)
 	}

@@ -153,15 +153,13 @@ func (s *Store) ServiceAndSlices(name state.Name) (service *objects.Service, sor
 }
 
 // Services returns all Services, in no order.
-func (s *Store) Services() []*objects.Service {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	services := make([]*objects.Service, 0, len(s.ServiceTable.rows))
-	for _, row := range s.ServiceTable.rows {
-		services = append(services, row.Object)
-	}
-	return services
-}
+func (s *Store) Services() []*objects.Service { return s.ServiceTable.objects() }
+
+// Slices returns all slices, in no order.
+func (s *Store) Slices() []*objects.Slice { return s.SliceTable.objects() }
+
+// Nodes returns all Nodes, in no order.
+func (s *Store) Nodes() []*objects.Node { return s.NodeTable.objects() }
 
 // Node returns a Node, or nil.
 func (s *Store) Node(name string) *objects.Node {

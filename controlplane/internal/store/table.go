@@ -102,6 +102,17 @@ func (t *Table[K, V]) Seen() uint64 {
 	return t.seen
 }
 
+// objects takes the lock too.
+func (t *Table[K, V]) objects() []*V {
+	t.store.mu.Lock()
+	defer t.store.mu.Unlock()
+	all := make([]*V, 0, len(t.rows))
+	for _, row := range t.rows {
+		all = append(all, row.Object)
+	}
+	return all
+}
+
 func (t *Table[K, V]) replace(rows map[K]Row[V], version uint64) {
 	changed := !t.listed || version < t.lastChange
 	// A source without versions has only listings, and makes one for each change.

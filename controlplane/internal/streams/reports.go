@@ -55,6 +55,7 @@ func (s *session) receive(ctx context.Context) error {
 				return s.service.refuse(refusedInvalid, codes.InvalidArgument, "report: %v", err)
 			}
 			s.recordFaults(s.agent.Report(kind.Report), kind.Report)
+			s.history.Report(kind.Report)
 		}
 	}
 	return nil

@@ -12,6 +12,7 @@ import (
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/drain"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/feed"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/fleet"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/history"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	"github.com/switchyard-proxy/switchyard/internal/wake"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
@@ -26,6 +27,7 @@ type session struct {
 	stream  pb.Feed_WatchServer
 	hello   *pb.Hello
 	agent   *fleet.Agent
+	history *history.Follower
 	end     context.CancelCauseFunc
 
 	buckets   chan *pb.Buckets
@@ -45,7 +47,7 @@ type session struct {
 	replicas     *replicaList
 }
 
-func (s *Service) newSession(stream pb.Feed_WatchServer, hello *pb.Hello, end context.CancelCauseFunc) *session {
+func (s *Service) newSession(stream pb.Feed_WatchServer, hello *pb.Hello, held state.Digests, end context.CancelCauseFunc) *session {
 	session := &session{
 		Cursor: s.Feed.Open(hello.GetNode()), service: s, stream: stream, hello: hello, end: end,
 		buckets: make(chan *pb.Buckets, 1), heartbeat: time.NewTimer(heartbeatPeriod), prompted: wake.New(), drains: s.Drains.ForNode(hello.GetNode()),
@@ -53,12 +55,15 @@ func (s *Service) newSession(stream pb.Feed_WatchServer, hello *pb.Hello, end co
 		agentVersions: state.VersionsFromProto(hello.GetVersions()), reportPeriod: minReportPeriod,
 	}
 	session.agent = s.Fleet.Join(hello, session)
+	current, head := s.Feed.Digests(hello.GetNode())
+	session.history = s.History.Follow(hello, session.Cursor, head, held == current)
 	return session
 }
 
 func (s *session) close() {
 	s.heartbeat.Stop()
 	s.service.Fleet.Leave(s.agent)
+	s.history.Leave()
 	s.Close()
 }
 

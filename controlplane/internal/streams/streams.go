@@ -23,6 +23,7 @@ import (
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/events"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/feed"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/fleet"
+	"github.com/switchyard-proxy/switchyard/controlplane/internal/history"
 	"github.com/switchyard-proxy/switchyard/controlplane/internal/store"
 	"github.com/switchyard-proxy/switchyard/internal/program"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
@@ -45,6 +46,7 @@ type Options struct {
 	Fleet   *fleet.Fleet
 	Drains  *drain.Service
 	Events  *events.Recorder
+	History *history.History
 	Guard   *auth.Guard // nil if anyone may connect
 	Spawn   fleet.Spawn
 

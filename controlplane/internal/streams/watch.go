@@ -58,7 +58,7 @@ func (s *Service) Watch(stream pb.Feed_WatchServer) error {
 
 	ctx, end := context.WithCancelCause(stream.Context())
 	defer end(nil)
-	session := s.newSession(stream, hello, end)
+	session := s.newSession(stream, hello, held, end)
 	s.Spawn(func(context.Context) { end(session.receive(ctx)) })
 	s.Spawn(func(context.Context) {
 		defer session.close()

@@ -110,6 +110,9 @@ func (q *Queue) Done(generation Generation, isolated map[state.Name]error, began
 	}
 	close(s.progressed)
 	s.progressed = make(chan struct{})
+	if now := s.applied(); now != before && now.stream == s.stream {
+		s.news.addWrite(now.revision)
+	}
 	// One family's advance is not worth a report until the other has come as far.
 	if s.applied() != before || hadFaults || len(isolated) > 0 {
 		s.options.ReportDue()

@@ -83,6 +83,7 @@ type State struct {
 	lastCommit state.Versions // as the replica sent them
 	stream     uint64         // counts the streams opened
 	queues     []*Queue
+	news       News
 	progressed chan struct{} // is closed and replaced after each sync
 }
 
@@ -102,7 +103,7 @@ func New(initial Snapshot, options Options) *State {
 func (s *State) OpenStream() *pb.Hello {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.stream++
+	s.stream, s.news.Writes = s.stream+1, nil
 	c := s.current
 	hello := &pb.Hello{Digests: c.View.Digests().Proto(), Versions: c.Versions.Proto(), Outdated: c.Origin < CurrentCheckpoint}
 	hello.Cluster = c.View.Stack(state.Unnamed).Identity()

@@ -96,6 +96,7 @@ func (r *Reconciler) repair(differences []backend.Difference, repairs prometheus
 	repairs.Inc()
 	r.Log.Warn("Something else has changed our rules; repairing them", zap.Bool("flushed", flushed),
 		zap.Int("differences", len(differences)), zap.Stringer("first", differences[0]))
+	r.queue.NoteRepair(fmt.Sprintf("%d difference(s), the first of them: %s", len(differences), differences[0]))
 	r.escalate(repairing)
 	r.queue.MarkDrifted()
 }

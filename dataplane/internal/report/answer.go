@@ -20,6 +20,10 @@ func (r *Reporter) Answer(ctx context.Context, question *pb.Question) (*pb.Answe
 	if answer.Examination = r.Examiner.Examine(ctx, question); answer.Examination != nil {
 		return answer, nil
 	}
+	if request := question.GetProbe(); request != nil {
+		answer.Probe = r.Prober.Probe(ctx, request)
+		return answer, nil
+	}
 	if question.GetReadKernel() {
 		briefly, cancel := context.WithTimeout(ctx, writeTimeout)
 		defer cancel()

@@ -17,6 +17,7 @@ import (
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/health"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/httpserver"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/ipvs"
+	"github.com/switchyard-proxy/switchyard/dataplane/internal/probe"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/reconcile"
 	"github.com/switchyard-proxy/switchyard/dataplane/internal/takeover"
 	"github.com/switchyard-proxy/switchyard/internal/state"
@@ -34,16 +35,22 @@ type Reporter struct {
 	HealthPorts   []*health.Ports
 	Servers       []*httpserver.Server
 	Examiner      *examine.Examiner
+	Prober        *probe.Prober
 	Drainer       *ipvs.Drainer
 	Hook          *drain.Hook // nil if there is none
 }
 
-// Report gives the progress of all families as one.
+// Report gives the progress of all families as one, and the news since the last call.
 func (r *Reporter) Report() *pb.Report {
 	status := r.Desired.Status()
 	report := &pb.Report{
 		ReceivedRevision: status.ReceivedRevision, AppliedRevision: status.AppliedRevision,
 		AppliedDigests: status.AppliedDigests.Proto(), Healthy: r.Health.Healthy(), Proxy: r.proxy(status),
+	}
+	news := r.Desired.TakeNews()
+	report.Repairs = news.Repairs
+	for _, write := range news.Writes {
+		report.Writes = append(report.Writes, &pb.Write{Revision: write.Revision, AgeMicros: uint64(time.Since(write.At).Microseconds())})
 	}
 	var lastSync time.Time
 	for _, p := range status.Families {

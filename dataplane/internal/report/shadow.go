@@ -51,5 +51,8 @@ func (s *Shadow) Answer(ctx context.Context, question *pb.Question) (*pb.Answer,
 	if question.GetReadKernel() {
 		answer.Kernel = &pb.KernelReading{Mode: s.Mode, Error: "its agent is a shadow, and writes nothing; `switchyard diff` reads kube-proxy's rules"}
 	}
+	if question.GetProbe() != nil {
+		answer.Probe = &pb.NodeProbe{Error: "its agent is a shadow, which opens no connection"}
+	}
 	return answer, nil
 }

@@ -5,7 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -41,4 +43,35 @@ func legacyDropsForwarded(ctx context.Context, family state.Family) (bool, error
 	}
 	saved, err := run(ctx, nil, program.name+"-save", "-t", string(Filter))
 	return bytes.Contains(saved, []byte("\n:FORWARD DROP ")), err
+}
+
+// These read rules as iptables -S prints them.
+var (
+	dropsAll = regexp.MustCompile(`^(-m comment --comment ("(\\.|[^"\\])*"|\S+) )?-j (DROP|REJECT)\b`)
+	// The proxies' own chains accept no new connection of a pod's that keeps its source.
+	mayAccept   = regexp.MustCompile(`(^| )-[jg] `)
+	neverAccept = regexp.MustCompile(`(^| )-j (SWY-|KUBE-(FORWARD|SERVICES|EXTERNAL-SERVICES|PROXY-FIREWALL)|DROP|REJECT|LOG)`)
+)
+
+// BlanketDrop returns a rule of the filter table's FORWARD chain that drops every packet,
+// with none ahead of it that might accept a pod's. It returns "" if there is none.
+func BlanketDrop(ctx context.Context, family state.Family, variant Variant) (rule string, _ error) {
+	forward := Chain{Filter, "FORWARD"}
+	if exists, err := HasChain(family, variant, forward); !exists {
+		return "", err
+	}
+	program, err := Open(ctx, family, variant)
+	if err != nil {
+		return "", err
+	}
+	printed, err := program.print(ctx, []Chain{forward})
+	for line := range strings.Lines(string(printed)) {
+		switch rule, isRule := strings.CutPrefix(strings.TrimSpace(line), "-A FORWARD "); {
+		case isRule && dropsAll.MatchString(rule):
+			return rule, nil
+		case isRule && mayAccept.MatchString(rule) && !neverAccept.MatchString(rule):
+			return "", nil
+		}
+	}
+	return "", err
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/switchyard-proxy/switchyard/internal/cli/preflight"
 	"github.com/switchyard-proxy/switchyard/internal/cli/show"
 	"github.com/switchyard-proxy/switchyard/internal/pause"
+	"github.com/switchyard-proxy/switchyard/internal/verdict"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
@@ -21,7 +22,7 @@ import (
 var unmoved = []stage{onBoth, cleaningUp, onKubeProxy}
 
 // health judges a node as `switchyard status NODE --wait` does.
-var health = show.Status{MaxLag: 10 * time.Second, NeedsFirstSync: true, NeedsLiveAgent: true}
+var health = verdict.Standard{MaxLag: verdict.DefaultMaxLag, NeedsFirstSync: true, NeedsLiveAgent: true}
 
 // batchSize doubles with the nodes that have moved, so it needs no memory of earlier batches.
 func (m *Migration) batchSize(moved, left int) int { return min(moved+1, m.MaxBatch, left) }

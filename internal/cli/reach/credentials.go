@@ -23,6 +23,8 @@ const (
 	// accountSuffix, after the Service's name, names the service account that
 	// lends its identity to those who have no token of their own.
 	accountSuffix = "-inspect"
+	// probeAccountSuffix names the one that may also probe.
+	probeAccountSuffix = "-probe"
 	// tokenLifetime is the least that an API server grants.
 	tokenLifetime = 10 * time.Minute
 )
@@ -102,6 +104,9 @@ func (c *Client) token(ctx context.Context) (string, error) {
 		}
 	}
 	namespace, name := c.cluster.service.Split()
+	if c.options.Probe {
+		return c.cluster.issued.get(ctx, api, namespace, name+probeAccountSuffix)
+	}
 	return c.cluster.issued.get(ctx, api, namespace, name+accountSuffix)
 }
 

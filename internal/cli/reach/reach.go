@@ -47,6 +47,8 @@ type Options struct {
 	PortForward   bool
 	CAFile, Token string
 	Insecure      bool
+	// Probe says that a token which is issued must allow probes.
+	Probe bool
 }
 
 // Client keeps to one replica for as long as that answers. It is safe for concurrent use.

@@ -8,6 +8,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/switchyard-proxy/switchyard/internal/verdict"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
@@ -26,12 +27,33 @@ var (
 	}
 )
 
-// KernelAgrees reports whether the node was read back, and has the Service as it should be.
-func KernelAgrees(e *pb.Explanation) bool {
-	return e.GetIsolated() == "" && e.GetKernel().GetError() == "" && len(e.GetKernel().GetDifferences()) == 0
+// kernelAgrees reports whether the node was read back, and has the Service as it should be.
+func kernelAgrees(e *pb.Explanation) bool {
+	return e.GetIsolated() == "" && e.GetKernel().GetError() == "" && len(e.GetKernel().GetDifferences()) == 0 && e.GetLastConfirmed() == nil
 }
 
-// Explain prints what a node does with some Services.
+// ShowsTrouble reports whether an explanation, or its probe, has found something wrong.
+func ShowsTrouble(e *pb.Explanation, ofEndpoint bool) bool {
+	if probe := e.GetProbe(); probe != nil && (len(probe.GetNodes()) == 0 || slices.ContainsFunc(probe.GetNodes(), probeFailed)) {
+		return true
+	}
+	if e.GetKernel() != nil {
+		return !kernelAgrees(e)
+	}
+	return slices.ContainsFunc(e.GetDiffering(), (*pb.NodeGroup).GetTrouble) || (!ofEndpoint && !usesAny(e))
+}
+
+func isUsed(e *pb.EndpointExplanation) bool {
+	return e.GetVerdict() == pb.EndpointExplanation_VERDICT_USED || e.GetVerdict() == pb.EndpointExplanation_VERDICT_USED_WHILE_TERMINATING
+}
+
+func usesAny(e *pb.Explanation) bool {
+	return slices.ContainsFunc(e.GetFrontends(), func(f *pb.FrontendExplanation) bool {
+		return slices.ContainsFunc(f.GetEndpoints(), isUsed) || f.GetEndpointsOmitted() > 0
+	})
+}
+
+// Explain prints what a node, or the fleet if that is empty, does with some Services.
 func (p Printer) Explain(node string, answer *pb.ExplainResponse) error {
 	return render(p, answer, func(p *page, answer *pb.ExplainResponse) {
 		switch proxy := answer.GetProxy(); proxy {
@@ -44,16 +66,22 @@ func (p Printer) Explain(node string, answer *pb.ExplainResponse) error {
 			if i > 0 {
 				p.line("")
 			}
-			p.explanation(Text(node), e)
+			p.explanation(Text(node), e, answer.GetOfEndpoint())
+		}
+		if n := answer.GetServicesOmitted(); n > 0 {
+			p.line("\nand %s more", verdict.Count(n, "Service"))
 		}
 	})
 }
 
-func (p *page) explanation(node string, e *pb.Explanation) {
+func (p *page) explanation(node string, e *pb.Explanation, ofEndpoint bool) {
 	if mode := e.GetKernel().GetMode(); mode != "" {
 		node += " (" + mode + ")"
 	}
-	p.line("%s on %s", p.paint(heading, "Service "+e.GetService()), node)
+	p.line("%s on %s", p.paint(heading, "Service "+e.GetService()), cmp.Or(node, verdict.Count(e.GetNodes(), "node")))
+	if last := e.GetLastConfirmed(); last != nil {
+		p.lastConfirmed(last)
+	}
 	for _, problem := range e.GetProblems() {
 		p.line("%s %s", p.paint(doubt, "Warning:"), problem)
 	}
@@ -69,10 +97,71 @@ func (p *page) explanation(node string, e *pb.Explanation) {
 		rest = rest[n:]
 	}
 	if n := e.GetFrontendsOmitted(); n > 0 {
-		p.line("\nand %s more; name one as ADDRESS:PORT", count(n, "frontend"))
+		p.line("\nand %s more; name one as ADDRESS:PORT", verdict.Count(n, "frontend"))
 	}
-	p.line("")
-	p.kernel(e)
+	if len(e.GetFrontends()) == 0 && ofEndpoint {
+		p.line("  It is %s: its slice has none of the Service's ports", p.paint(doubt, "left out"))
+	}
+	if p.line(""); node == "" {
+		p.fleet(e, ofEndpoint)
+	} else {
+		p.kernel(e)
+	}
+	if probe := e.GetProbe(); probe != nil {
+		p.probe(probe)
+	}
+}
+
+func (p *page) fleet(e *pb.Explanation, ofEndpoint bool) {
+	if !ofEndpoint && !usesAny(e) {
+		p.line("It has %s.", p.paint(bad, "no endpoint in use"))
+	}
+	for _, g := range e.GetDiffering() {
+		difference := g.GetDifference()
+		if g.GetTrouble() {
+			difference = p.paint(bad, difference)
+		}
+		p.line("%s %s: %s", verdict.Count(g.GetNodeCount(), "node"), difference, some(g.GetNodes(), g.GetNodeCount()))
+	}
+	if len(e.GetDiffering()) == 0 {
+		p.line("No node differs, by its last report. --node has one read its kernel back.")
+	}
+}
+
+// some lists the names that are given of a number of things.
+func some(names []string, count uint32) string {
+	if rest := int(count) - len(names); rest > 0 {
+		return fmt.Sprintf("%s and %d more", strings.Join(names, ", "), rest)
+	}
+	return strings.Join(names, ", ")
+}
+
+func (p *page) lastConfirmed(last *pb.LastConfirmed) {
+	unknown := "What this node does now is " + p.paint(bad, "not known")
+	switch {
+	case last.GetTime() == nil:
+		p.line("%s, and no confirmation from it is on record.", unknown)
+	case !last.GetKnown():
+		p.line("%s. It has confirmed nothing since %s, and the history cannot say how the Service stood then.", unknown, moment(last.GetTime().AsTime()))
+	default:
+		p.line("%s. It has confirmed nothing since %s, and has missed %s to this Service.", unknown, moment(last.GetTime().AsTime()), verdict.Count(last.GetChanges(), "change"))
+		rows := [][]string{p.header("ENDPOINT", "NODE", "LAST CONFIRMED", "NOW")}
+		for _, e := range last.GetEndpoints() {
+			now := conditions[e.GetAfter()]
+			if e.GetBefore() != e.GetAfter() {
+				now = p.paint(doubt, now)
+			}
+			rows = append(rows, []string{e.GetAddress(), cmp.Or(e.GetNode(), "-"), conditions[e.GetBefore()], now})
+		}
+		p.table("  ", rows)
+		if n := last.GetEndpointsOmitted(); n > 0 {
+			p.line("  and %d more", n)
+		}
+		for _, f := range last.GetFields() {
+			p.line("  missed: %s", field(f))
+		}
+	}
+	p.line("Below is what it should do.")
 }
 
 // sameExplanation reports whether two frontends differ only in what is dialled.
@@ -131,18 +220,32 @@ func (p *page) endpoints(f *pb.FrontendExplanation) {
 		p.line("  no slice has an endpoint for this port's name, protocol and family")
 	}
 	var rows [][]string
-	// Verdicts are numbered with the endpoints in use first.
-	for _, e := range slices.SortedStableFunc(slices.Values(f.GetEndpoints()), func(a, b *pb.EndpointExplanation) int {
-		return cmp.Compare(a.GetVerdict(), b.GetVerdict())
-	}) {
-		row := []string{p.paint(good, "used"), e.GetAddress(), cmp.Or(e.GetNode(), "-"), ""}
-		switch verdict := e.GetVerdict(); verdict {
-		case pb.EndpointExplanation_VERDICT_USED:
-		case pb.EndpointExplanation_VERDICT_USED_WHILE_TERMINATING:
-			row[3] = "terminating, but none is ready"
-		default:
-			row[0], row[3] = p.paint(doubt, "left out"), cmp.Or(leftOut[verdict], verdict.String())
+	wanted := func(e *pb.EndpointExplanation) bool { return e.GetVerdict() == pb.EndpointExplanation_VERDICT_WANTED }
+	// Verdicts are numbered with the endpoints in use first, but for those that are only wanted.
+	order := func(e *pb.EndpointExplanation) pb.EndpointExplanation_Verdict {
+		if wanted(e) {
+			return pb.EndpointExplanation_VERDICT_USED
 		}
+		return e.GetVerdict()
+	}
+	for _, e := range slices.SortedStableFunc(slices.Values(f.GetEndpoints()), func(a, b *pb.EndpointExplanation) int { return cmp.Compare(order(a), order(b)) }) {
+		row, why := []string{p.paint(good, "used"), e.GetAddress(), cmp.Or(e.GetNode(), "-"), ""}, []string{e.GetScope()}
+		switch {
+		case wanted(e):
+			row[0] = p.paint(doubt, "wanted")
+		case e.GetVerdict() == pb.EndpointExplanation_VERDICT_USED_WHILE_TERMINATING:
+			why = append(why, "terminating, but none is ready")
+		case !isUsed(e):
+			row[0], why = p.paint(doubt, "left out"), append(why, cmp.Or(leftOut[e.GetVerdict()], e.GetVerdict().String()))
+		}
+		if only := e.GetOnlyFrom(); len(only) > 0 {
+			var from []string
+			for _, source := range only {
+				from = append(from, cmp.Or(sources[source], "from others"))
+			}
+			row[0], why[0] = p.paint(good, "used"), "only "+strings.Join(from, " and ")
+		}
+		row[3] = strings.Join(slices.DeleteFunc(why, func(text string) bool { return text == "" }), "; ")
 		if hold := e.GetHold(); hold != nil {
 			row[3] = strings.TrimPrefix(row[3]+"; "+p.paint(doubt, Held(hold)), "; ")
 		}
@@ -155,7 +258,7 @@ func (p *page) endpoints(f *pb.FrontendExplanation) {
 }
 
 func (p *page) kernel(e *pb.Explanation) {
-	if KernelAgrees(e) {
+	if kernelAgrees(e) {
 		p.line("The kernel, read back just now, %s.", p.paint(good, "agrees"))
 	}
 	if cause := e.GetIsolated(); cause != "" {

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/switchyard-proxy/switchyard/internal/verdict"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
@@ -29,31 +30,16 @@ func Held(hold *pb.Hold) string {
 	return fmt.Sprintf("%s for at most %s more, because %s", verb, hold.GetTimeLeft().AsDuration().Round(time.Second), why)
 }
 
-// endpointTroubles returns nothing for a selection of nodes, which asks only about those.
-func (s Status) endpointTroubles(fleet *pb.ListNodesResponse) (troubles []string) {
-	guard := fleet.GetSummary().GetGuard()
-	if s.Filtered {
-		return nil
-	}
-	if outage := guard.GetOutage(); outage != nil {
-		troubles = append(troubles, count(outage.GetServices(), "Service")+" without endpoints")
-	}
-	if guard.GetEndpoints() > 0 {
-		troubles = append(troubles, count(guard.GetEndpoints(), "endpoint")+" in doubt")
-	}
-	return troubles
-}
-
 func (p *page) guard(guard *pb.GuardStatus) {
 	if outage := guard.GetOutage(); outage != nil {
 		p.line("%s %d of %d Services lost all their endpoints together %s ago, among them %s", p.paint(bad, "Outage:"),
-			outage.GetServices(), outage.GetOutOf(), brief(outage.GetAge().AsDuration()), Text(strings.Join(outage.GetExamples(), ", ")))
+			outage.GetServices(), outage.GetOutOf(), verdict.Brief(outage.GetAge().AsDuration()), Text(strings.Join(outage.GetExamples(), ", ")))
 	}
 	holds := guard.GetHolds()[:min(len(guard.GetHolds()), maxHolds)]
 	for _, hold := range holds {
-		p.line("%s %s %s", p.paint(doubt, "Guard:"), count(hold.GetEndpoints(), "endpoint"), Held(hold))
+		p.line("%s %s %s", p.paint(doubt, "Guard:"), verdict.Count(hold.GetEndpoints(), "endpoint"), Held(hold))
 	}
 	if rest := int(guard.GetHoldCount()) - len(holds); rest > 0 {
-		p.line("%s and %d more; in all %s of %s", p.paint(doubt, "Guard:"), rest, count(guard.GetEndpoints(), "endpoint"), count(guard.GetServices(), "Service"))
+		p.line("%s and %d more; in all %s of %s", p.paint(doubt, "Guard:"), rest, verdict.Count(guard.GetEndpoints(), "endpoint"), verdict.Count(guard.GetServices(), "Service"))
 	}
 }

@@ -8,7 +8,6 @@ import (
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
-	"google.golang.org/protobuf/types/known/durationpb"
 	"sigs.k8s.io/yaml"
 
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
@@ -80,23 +79,6 @@ func TestDataFormatsLoseNothing(t *testing.T) {
 			if err != nil || !proto.Equal(want, got) {
 				t.Errorf("%q does not survive %s (%v):\n%s", text, format, err, out.String())
 			}
-		}
-	}
-}
-
-func TestWhatCountsAsHealthy(t *testing.T) {
-	behind := func(lag time.Duration) *pb.NodeStatus {
-		return &pb.NodeStatus{State: pb.NodeState_NODE_STATE_BEHIND, Lag: durationpb.New(lag)}
-	}
-	for node, want := range map[*pb.NodeStatus]bool{
-		{State: pb.NodeState_NODE_STATE_IN_SYNC}:                true,
-		behind(3 * time.Second):                                 true,
-		behind(11 * time.Second):                                false,
-		{State: pb.NodeState_NODE_STATE_IN_SYNC, FaultCount: 1}: false,
-		{State: 99}: false, // from a newer replica
-	} {
-		if got := (Status{MaxLag: 10 * time.Second}).Healthy(&pb.ListNodesResponse{Nodes: []*pb.NodeStatus{node}, Summary: &pb.FleetSummary{Nodes: 1}}); got != want {
-			t.Errorf("with the node {%v}, healthy is %t", node, got)
 		}
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/switchyard-proxy/switchyard/internal/verdict"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
@@ -79,7 +80,7 @@ func SnapshotHeading(view *pb.GetSnapshotResponse) string {
 	if s.GetZone() != "" {
 		text += " in zone " + s.GetZone()
 	}
-	text += fmt.Sprintf(": %s, digest %s\n", count(len(names), "Service"), s.GetDigest())
+	text += fmt.Sprintf(": %s, digest %s\n", verdict.Count(len(names), "Service"), s.GetDigest())
 	if !s.GetNodeExists() {
 		text += "Warning: there is no such Node. This is what an agent with that name gets.\n"
 	}

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/switchyard-proxy/switchyard/internal/verdict"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
@@ -16,19 +17,9 @@ var NodeStates = []pb.NodeState{
 	pb.NodeState_NODE_STATE_NO_AGENT, pb.NodeState_NODE_STATE_BEHIND, pb.NodeState_NODE_STATE_SHADOW, pb.NodeState_NODE_STATE_IN_SYNC,
 }
 
-// maxDetail keeps a node's row from swamping a table.
-const maxDetail = 120
-
 // Status says how to judge and list a fleet.
 type Status struct {
-	// MaxLag is how far behind a node may be before it needs attention.
-	MaxLag time.Duration
-	// NeedsFirstSync says that a node may be behind only once its agent has written the kernel.
-	NeedsFirstSync bool
-	// NeedsLiveAgent says that a shadow will not do.
-	NeedsLiveAgent bool
-	// Filtered says that the nodes are only some of the fleet's.
-	Filtered bool
+	verdict.Standard
 	// All lists nodes that are well too, and Limit, unless 0, bounds the list.
 	All   bool
 	Limit int
@@ -37,43 +28,17 @@ type Status struct {
 	Now     time.Time
 }
 
-// NeedsAttention reports whether a node keeps the fleet from being healthy.
-func (s Status) NeedsAttention(node *pb.NodeStatus) bool {
-	switch {
-	case node.GetFaultCount() > 0:
-		return true
-	case node.GetState() == pb.NodeState_NODE_STATE_SHADOW:
-		return s.NeedsLiveAgent
-	case node.GetState() == pb.NodeState_NODE_STATE_BEHIND:
-		return node.GetLag().AsDuration() > s.MaxLag || (s.NeedsFirstSync && node.GetLastSync() == nil)
-	}
-	return node.GetState() != pb.NodeState_NODE_STATE_IN_SYNC
-}
-
-func notServing(replica *pb.ReplicaStatus) bool {
-	return replica.GetState() != pb.ReplicaState_REPLICA_STATE_SERVING
-}
-
-// EmptyFleet says why there is no node to speak of.
-const EmptyFleet = "no agent has connected, and no Node matches the replicas' --agent-node-selector"
-
-// Healthy reports whether there is a fleet, every replica serves, and neither a listed node nor the endpoints need attention.
-func (s Status) Healthy(fleet *pb.ListNodesResponse) bool {
-	return fleet.GetSummary().GetNodes() > 0 && len(s.endpointTroubles(fleet)) == 0 &&
-		!slices.ContainsFunc(fleet.GetNodes(), s.NeedsAttention) && !slices.ContainsFunc(fleet.GetReplicas(), notServing)
-}
-
 // Pending says in one line what keeps a fleet from being healthy. It leaves out
 // times, so that it changes only when a node or a replica changes its state.
 func (s Status) Pending(fleet *pb.ListNodesResponse) string {
-	parts := s.endpointTroubles(fleet)
+	parts := s.EndpointTroubles(fleet)
 	for _, replica := range fleet.GetReplicas() {
-		if notServing(replica) {
-			parts = append(parts, fmt.Sprintf("replica %s (%s)", Text(replica.GetName()), Word(replica.GetState())))
+		if verdict.NotServing(replica) {
+			parts = append(parts, fmt.Sprintf("replica %s (%s)", Text(replica.GetName()), verdict.Word(replica.GetState())))
 		}
 	}
 	if fleet.GetSummary().GetNodes() == 0 {
-		parts = append(parts, EmptyFleet)
+		parts = append(parts, verdict.EmptyFleet)
 	}
 	troubled := map[pb.NodeState][]string{}
 	for _, node := range fleet.GetNodes() {
@@ -82,7 +47,7 @@ func (s Status) Pending(fleet *pb.ListNodesResponse) string {
 		}
 	}
 	for _, state := range NodeStates {
-		why := Word(state)
+		why := verdict.Word(state)
 		if state == pb.NodeState_NODE_STATE_IN_SYNC {
 			why = "no health-check port"
 		}
@@ -99,14 +64,14 @@ func (s Status) Pending(fleet *pb.ListNodesResponse) string {
 func (p Printer) Status(fleet *pb.ListNodesResponse, s Status) error {
 	return render(p, fleet, func(p *page, fleet *pb.ListNodesResponse) {
 		var troubled, well []*pb.NodeStatus
-		for _, node := range slices.SortedStableFunc(slices.Values(fleet.GetNodes()), worseFirst) {
+		for _, node := range slices.SortedStableFunc(slices.Values(fleet.GetNodes()), WorseFirst) {
 			if s.NeedsAttention(node) {
 				troubled = append(troubled, node)
 			} else {
 				well = append(well, node)
 			}
 		}
-		p.verdict(fleet, s, len(troubled))
+		p.verdict(fleet, s)
 		p.tally(fleet.GetSummary())
 		p.guard(fleet.GetSummary().GetGuard())
 		p.line("")
@@ -114,11 +79,12 @@ func (p Printer) Status(fleet *pb.ListNodesResponse, s Status) error {
 		if s.All {
 			troubled = append(troubled, well...)
 		}
-		p.nodes(troubled, s, fleet.GetSummary().GetMigration() != nil)
+		p.nodes(troubled, s, fleet)
 	})
 }
 
-func worseFirst(a, b *pb.NodeStatus) int {
+// WorseFirst orders nodes as a status lists them.
+func WorseFirst(a, b *pb.NodeStatus) int {
 	return cmp.Or(
 		cmp.Compare(slices.Index(NodeStates, a.GetState()), slices.Index(NodeStates, b.GetState())),
 		cmp.Compare(b.GetLag().AsDuration(), a.GetLag().AsDuration()),
@@ -126,26 +92,12 @@ func worseFirst(a, b *pb.NodeStatus) int {
 	)
 }
 
-func (p *page) verdict(fleet *pb.ListNodesResponse, s Status, troubled int) {
-	noun := "node"
-	if s.Filtered {
-		noun = "selected node"
+func (p *page) verdict(fleet *pb.ListNodesResponse, s Status) {
+	if troubles := s.Troubles(fleet); len(troubles) > 0 {
+		p.line("%s %s", p.paint(bad, "Needs attention:"), strings.Join(troubles, ", "))
+	} else {
+		p.line("%s %s, %s", p.paint(good, "Healthy:"), s.Nodes(fleet), verdict.Count(len(fleet.GetReplicas()), "replica"))
 	}
-	nodes, replicas := count(len(fleet.GetNodes()), noun), count(len(fleet.GetReplicas()), "replica")
-	if s.Healthy(fleet) {
-		p.line("%s %s, %s", p.paint(good, "Healthy:"), nodes, replicas)
-		return
-	}
-	parts := s.endpointTroubles(fleet)
-	if fleet.GetSummary().GetNodes() == 0 {
-		parts = append(parts, EmptyFleet)
-	} else if troubled > 0 {
-		parts = append(parts, fmt.Sprintf("%d of %s", troubled, nodes))
-	}
-	if down := len(fleet.GetReplicas()) - len(slices.DeleteFunc(slices.Clone(fleet.GetReplicas()), notServing)); down > 0 {
-		parts = append(parts, fmt.Sprintf("%d of %s", down, replicas))
-	}
-	p.line("%s %s", p.paint(bad, "Needs attention:"), strings.Join(parts, ", "))
 }
 
 func (p *page) tally(s *pb.FleetSummary) {
@@ -157,16 +109,16 @@ func (p *page) tally(s *pb.FleetSummary) {
 	}
 	for _, state := range NodeStates {
 		if n := others[state]; n > 0 {
-			parts = append(parts, fmt.Sprint(n, " ", Word(state)))
+			parts = append(parts, fmt.Sprint(n, " ", verdict.Word(state)))
 		}
 	}
 	if lag := s.GetMaxLag().AsDuration(); lag > 0 {
-		parts[len(parts)-1] += "; the longest lag is " + brief(lag)
+		parts[len(parts)-1] += "; the longest lag is " + verdict.Brief(lag)
 	}
 	p.line("Fleet: %s", strings.Join(parts, ", "))
 	if m := s.GetMigration(); m != nil {
 		p.line("Migration: %d of %s moved, %d moving, %d on kube-proxy",
-			m.GetMoved(), count(m.GetMoved()+m.GetMoving()+m.GetWaiting(), "node"), m.GetMoving(), m.GetWaiting())
+			m.GetMoved(), verdict.Count(m.GetMoved()+m.GetMoving()+m.GetWaiting(), "node"), m.GetMoving(), m.GetWaiting())
 	}
 }
 
@@ -180,13 +132,13 @@ var proxies = map[pb.Proxy]string{
 // Trouble says in one line what state a node is in, and why. The node may be nil.
 func Trouble(node *pb.NodeStatus) string {
 	if node == nil {
-		return "no agent has connected"
+		return "no replica knows of an agent"
 	}
-	parts := []string{Word(node.GetState())}
+	parts := []string{verdict.Word(node.GetState())}
 	if proxy := proxies[node.GetProxy()]; proxy != "" {
 		parts = append(parts, "served by "+proxy)
 	}
-	if why := detail(node); why != "" {
+	if why := verdict.Cause(node, nil); why != "" {
 		parts = append(parts, why)
 	}
 	return Text(strings.Join(parts, "; "))
@@ -195,32 +147,33 @@ func Trouble(node *pb.NodeStatus) string {
 func (p *page) replicas(replicas []*pb.ReplicaStatus) {
 	rows := [][]string{p.header("REPLICA", "STATE", "AGENTS", "SERVICES", "TO KERNEL (P50/P99)", "VERSION")}
 	for _, r := range replicas {
-		row := []string{r.GetName(), p.paint(good, Word(r.GetState())), fmt.Sprint(r.GetStreams()), fmt.Sprint(r.GetServices()), "-", r.GetVersion()}
-		if notServing(r) {
-			row[1] = p.paint(bad, Word(r.GetState()))
+		row := []string{r.GetName(), p.paint(good, verdict.Word(r.GetState())), fmt.Sprint(r.GetStreams()), fmt.Sprint(r.GetServices()), "-", r.GetVersion()}
+		if verdict.NotServing(r) {
+			row[1] = p.paint(bad, verdict.Word(r.GetState()))
 		}
 		if history := r.GetPropagation(); len(history) > 0 {
 			latest := history[len(history)-1]
-			row[4] = brief(latest.GetP50().AsDuration()) + " / " + brief(latest.GetP99().AsDuration())
+			row[4] = verdict.Brief(latest.GetP50().AsDuration()) + " / " + verdict.Brief(latest.GetP99().AsDuration())
 		}
 		switch r.GetState() {
 		case pb.ReplicaState_REPLICA_STATE_UNREACHABLE, pb.ReplicaState_REPLICA_STATE_MISSING:
-			row = append(row[:2], "-", "-", "-", "-", clip(r.GetError()))
+			row = append(row[:2], "-", "-", "-", "-", verdict.Clip(r.GetError()))
 		case pb.ReplicaState_REPLICA_STATE_STALE:
-			row = append(row, "no contact with the API server for "+brief(r.GetContactAge().AsDuration()))
+			row = append(row, "no contact with the API server for "+verdict.Brief(r.GetContactAge().AsDuration()))
 		}
 		rows = append(rows, row)
 	}
 	p.table("", rows)
 }
 
-func (p *page) nodes(nodes []*pb.NodeStatus, s Status, migrating bool) {
+func (p *page) nodes(nodes []*pb.NodeStatus, s Status, fleet *pb.ListNodesResponse) {
 	if len(nodes) == 0 {
 		return
 	}
 	listed := nodes[:min(len(nodes), cmp.Or(s.Limit, len(nodes)))]
 	// The column is of no use once Switchyard serves every node alone.
-	showsProxy := migrating || slices.ContainsFunc(listed, func(n *pb.NodeStatus) bool { return n.GetProxy() == pb.Proxy_PROXY_DRAINING })
+	showsProxy := fleet.GetSummary().GetMigration() != nil ||
+		slices.ContainsFunc(listed, func(n *pb.NodeStatus) bool { return n.GetProxy() == pb.Proxy_PROXY_DRAINING })
 	rows := [][]string{p.header("NODE", "STATE", "ZONE", "MODE", "VERSION", "REPLICA", "LAST SYNC", "LAG")}
 	if showsProxy {
 		rows[0] = append(rows[0], p.header("SERVED BY")...)
@@ -234,19 +187,19 @@ func (p *page) nodes(nodes []*pb.NodeStatus, s Status, migrating bool) {
 			t = doubt
 		}
 		if n.GetLastSync() != nil {
-			lastSync = brief(s.Now.Sub(n.GetLastSync().AsTime())) + " ago"
+			lastSync = verdict.Brief(s.Now.Sub(n.GetLastSync().AsTime())) + " ago"
 		}
 		if n.GetLag() != nil {
-			lag = brief(n.GetLag().AsDuration())
+			lag = verdict.Brief(n.GetLag().AsDuration())
 		}
-		row := []string{n.GetName(), p.paint(t, Word(n.GetState())), n.GetZone(), n.GetMode(), n.GetVersion(), n.GetReplica(), lastSync, lag}
+		row := []string{n.GetName(), p.paint(t, verdict.Word(n.GetState())), n.GetZone(), n.GetMode(), n.GetVersion(), n.GetReplica(), lastSync, lag}
 		if showsProxy {
 			row = append(row, proxies[n.GetProxy()])
 		}
 		for i := range row {
 			row[i] = cmp.Or(row[i], "-")
 		}
-		rows = append(rows, append(row, detail(n)))
+		rows = append(rows, append(row, verdict.Cause(n, fleet.GetReplicas())))
 	}
 	p.line("")
 	p.table("", rows)
@@ -254,45 +207,8 @@ func (p *page) nodes(nodes []*pb.NodeStatus, s Status, migrating bool) {
 		p.line("%s", p.paint(faint, fmt.Sprintf("and %d more; --limit=0 lists them all", rest)))
 	}
 	for _, n := range listed {
-		if all := complaints(n); s.Details && len(all) > 0 {
+		if all := verdict.Complaints(n); s.Details && len(all) > 0 {
 			p.line("\n%s\n  %s", p.paint(heading, n.GetName()), strings.Join(all, "\n  "))
 		}
 	}
-}
-
-// complaints returns what a node's agent says is wrong.
-func complaints(n *pb.NodeStatus) (all []string) {
-	if n.GetError() != "" {
-		all = append(all, n.GetError())
-	}
-	for _, fault := range n.GetFaults() {
-		what := "is not programmed"
-		if fault.GetKind() == pb.ServiceFault_KIND_HEALTH_PORT {
-			what = "has no health-check port"
-		}
-		all = append(all, fmt.Sprintf("%s %s: %s", fault.GetService(), what, fault.GetCause()))
-	}
-	return all
-}
-
-func detail(n *pb.NodeStatus) string {
-	switch state, all := n.GetState(), complaints(n); {
-	case state == pb.NodeState_NODE_STATE_NO_AGENT:
-		return "no agent has connected; look at its pod"
-	case state == pb.NodeState_NODE_STATE_DISCONNECTED || state == pb.NodeState_NODE_STATE_STALE:
-		return "last heard " + brief(n.GetReportAge().AsDuration()) + " ago"
-	case len(all) == 0:
-		return ""
-	case len(all) == 1:
-		return clip(all[0])
-	default:
-		return fmt.Sprintf("%s (and %d more)", clip(all[0]), len(all)-1+int(n.GetFaultCount())-len(n.GetFaults()))
-	}
-}
-
-func clip(text string) string {
-	if runes := []rune(text); len(runes) > maxDetail {
-		return string(runes[:maxDetail-3]) + "..."
-	}
-	return text
 }

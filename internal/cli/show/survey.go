@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/switchyard-proxy/switchyard/internal/survey"
+	"github.com/switchyard-proxy/switchyard/internal/verdict"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
@@ -24,14 +25,14 @@ var kinds = map[pb.Finding_Kind]struct {
 // Check prints what would go wrong after a switch.
 func (p Printer) Check(s *pb.Survey) error {
 	return render(p, s, func(p *page, s *pb.Survey) {
-		p.survey(s, "Not ready to switch:", "No problem found:", count(s.GetNodes(), "host")+" checked")
+		p.survey(s, "Not ready to switch:", "No problem found:", verdict.Count(s.GetNodes(), "host")+" checked")
 	})
 }
 
 // Diff prints how kube-proxy and Switchyard differ.
 func (p Printer) Diff(s *pb.Survey) error {
 	return render(p, s, func(p *page, s *pb.Survey) {
-		scope := count(s.GetNodes(), "node") + " asked"
+		scope := verdict.Count(s.GetNodes(), "node") + " asked"
 		if s.GetCandidates() > s.GetNodes() {
 			scope = fmt.Sprintf("%d of %d nodes asked; --sample sets how many", s.GetNodes(), s.GetCandidates())
 		}
@@ -74,7 +75,7 @@ func (p *page) findings(s *pb.Survey) {
 	}
 	p.table("", rows)
 	if n := s.GetOmitted(); n > 0 {
-		p.line("and %s", count(n, "more finding"))
+		p.line("and %s", verdict.Count(n, "more finding"))
 	}
 }
 

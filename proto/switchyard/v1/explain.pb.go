@@ -9,6 +9,7 @@ package switchyardv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -73,7 +74,7 @@ func (x Path_Source) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Path_Source.Descriptor instead.
 func (Path_Source) EnumDescriptor() ([]byte, []int) {
-	return file_switchyard_v1_explain_proto_rawDescGZIP(), []int{4, 0}
+	return file_switchyard_v1_explain_proto_rawDescGZIP(), []int{6, 0}
 }
 
 // Where it goes.
@@ -135,7 +136,7 @@ func (x Path_Outcome) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Path_Outcome.Descriptor instead.
 func (Path_Outcome) EnumDescriptor() ([]byte, []int) {
-	return file_switchyard_v1_explain_proto_rawDescGZIP(), []int{4, 1}
+	return file_switchyard_v1_explain_proto_rawDescGZIP(), []int{6, 1}
 }
 
 // The first of these that applies.
@@ -158,21 +159,24 @@ const (
 	EndpointExplanation_VERDICT_OTHER_NODE EndpointExplanation_Verdict = 8
 	// Its slice has been deleted, and the endpoint guard only reports that.
 	EndpointExplanation_VERDICT_SLICE_DELETED EndpointExplanation_Verdict = 9
+	// The node should use it, and is not known to.
+	EndpointExplanation_VERDICT_WANTED EndpointExplanation_Verdict = 10
 )
 
 // Enum value maps for EndpointExplanation_Verdict.
 var (
 	EndpointExplanation_Verdict_name = map[int32]string{
-		0: "VERDICT_UNSPECIFIED",
-		1: "VERDICT_USED",
-		2: "VERDICT_USED_WHILE_TERMINATING",
-		3: "VERDICT_LOST_CONFLICT",
-		4: "VERDICT_NOT_READY",
-		5: "VERDICT_TERMINATING",
-		6: "VERDICT_LOCAL_POLICY",
-		7: "VERDICT_OTHER_ZONE",
-		8: "VERDICT_OTHER_NODE",
-		9: "VERDICT_SLICE_DELETED",
+		0:  "VERDICT_UNSPECIFIED",
+		1:  "VERDICT_USED",
+		2:  "VERDICT_USED_WHILE_TERMINATING",
+		3:  "VERDICT_LOST_CONFLICT",
+		4:  "VERDICT_NOT_READY",
+		5:  "VERDICT_TERMINATING",
+		6:  "VERDICT_LOCAL_POLICY",
+		7:  "VERDICT_OTHER_ZONE",
+		8:  "VERDICT_OTHER_NODE",
+		9:  "VERDICT_SLICE_DELETED",
+		10: "VERDICT_WANTED",
 	}
 	EndpointExplanation_Verdict_value = map[string]int32{
 		"VERDICT_UNSPECIFIED":            0,
@@ -185,6 +189,7 @@ var (
 		"VERDICT_OTHER_ZONE":             7,
 		"VERDICT_OTHER_NODE":             8,
 		"VERDICT_SLICE_DELETED":          9,
+		"VERDICT_WANTED":                 10,
 	}
 )
 
@@ -212,17 +217,19 @@ func (x EndpointExplanation_Verdict) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use EndpointExplanation_Verdict.Descriptor instead.
 func (EndpointExplanation_Verdict) EnumDescriptor() ([]byte, []int) {
-	return file_switchyard_v1_explain_proto_rawDescGZIP(), []int{5, 0}
+	return file_switchyard_v1_explain_proto_rawDescGZIP(), []int{7, 0}
 }
 
 // Names a node, and what to explain on it.
 type ExplainRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	Node  string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	// If empty, the answer is for the fleet, and no kernel is read.
+	Node string `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
 	// Types that are valid to be assigned to Subject:
 	//
 	//	*ExplainRequest_Service
 	//	*ExplainRequest_Address
+	//	*ExplainRequest_Pod
 	Subject       isExplainRequest_Subject `protobuf_oneof:"subject"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -290,6 +297,15 @@ func (x *ExplainRequest) GetAddress() string {
 	return ""
 }
 
+func (x *ExplainRequest) GetPod() string {
+	if x != nil {
+		if x, ok := x.Subject.(*ExplainRequest_Pod); ok {
+			return x.Pod
+		}
+	}
+	return ""
+}
+
 type isExplainRequest_Subject interface {
 	isExplainRequest_Subject()
 }
@@ -300,20 +316,32 @@ type ExplainRequest_Service struct {
 }
 
 type ExplainRequest_Address struct {
-	// IP:port. For a NodePort, the IP is one of the node's or is left out.
+	// An IP or IP:port, of a frontend or else of an endpoint. For a NodePort, the IP
+	// is one of the node's or is left out.
 	Address string `protobuf:"bytes,3,opt,name=address,proto3,oneof"`
+}
+
+type ExplainRequest_Pod struct {
+	// namespace/name.
+	Pod string `protobuf:"bytes,4,opt,name=pod,proto3,oneof"`
 }
 
 func (*ExplainRequest_Service) isExplainRequest_Subject() {}
 
 func (*ExplainRequest_Address) isExplainRequest_Subject() {}
 
+func (*ExplainRequest_Pod) isExplainRequest_Subject() {}
+
 // The Service asked for, or those that claim the address, its owners first.
 type ExplainResponse struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Services []*Explanation         `protobuf:"bytes,1,rep,name=services,proto3" json:"services,omitempty"`
 	// Whose rules the node uses. The explanations are always of Switchyard's.
-	Proxy         Proxy `protobuf:"varint,2,opt,name=proxy,proto3,enum=switchyard.v1.Proxy" json:"proxy,omitempty"`
+	Proxy Proxy `protobuf:"varint,2,opt,name=proxy,proto3,enum=switchyard.v1.Proxy" json:"proxy,omitempty"`
+	// Services left out to keep the answer small.
+	ServicesOmitted uint32 `protobuf:"varint,3,opt,name=services_omitted,json=servicesOmitted,proto3" json:"services_omitted,omitempty"`
+	// The subject is an endpoint or a pod, so the Services' other endpoints are left out.
+	OfEndpoint    bool `protobuf:"varint,4,opt,name=of_endpoint,json=ofEndpoint,proto3" json:"of_endpoint,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -362,6 +390,20 @@ func (x *ExplainResponse) GetProxy() Proxy {
 	return Proxy_PROXY_UNSPECIFIED
 }
 
+func (x *ExplainResponse) GetServicesOmitted() uint32 {
+	if x != nil {
+		return x.ServicesOmitted
+	}
+	return 0
+}
+
+func (x *ExplainResponse) GetOfEndpoint() bool {
+	if x != nil {
+		return x.OfEndpoint
+	}
+	return false
+}
+
 // What one node does with one Service.
 type Explanation struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -377,7 +419,15 @@ type Explanation struct {
 	// What the node read back just now. Its error is set if it could not be asked.
 	Kernel *KernelReading `protobuf:"bytes,6,opt,name=kernel,proto3" json:"kernel,omitempty"`
 	// Why the node has not programmed the Service's current rules.
-	Isolated      string `protobuf:"bytes,7,opt,name=isolated,proto3" json:"isolated,omitempty"`
+	Isolated string `protobuf:"bytes,7,opt,name=isolated,proto3" json:"isolated,omitempty"`
+	// Set if the node has not confirmed its present view.
+	LastConfirmed *LastConfirmed `protobuf:"bytes,8,opt,name=last_confirmed,json=lastConfirmed,proto3" json:"last_confirmed,omitempty"`
+	// The nodes that do not forward it as described. Only in an answer for the fleet.
+	Differing []*NodeGroup `protobuf:"bytes,9,rep,name=differing,proto3" json:"differing,omitempty"`
+	// The nodes of the fleet. Only in such an answer.
+	Nodes uint32 `protobuf:"varint,10,opt,name=nodes,proto3" json:"nodes,omitempty"`
+	// Explain leaves this out. The switchyard command puts the answer of Probe here.
+	Probe         *ProbeResponse `protobuf:"bytes,11,opt,name=probe,proto3" json:"probe,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -461,6 +511,194 @@ func (x *Explanation) GetIsolated() string {
 	return ""
 }
 
+func (x *Explanation) GetLastConfirmed() *LastConfirmed {
+	if x != nil {
+		return x.LastConfirmed
+	}
+	return nil
+}
+
+func (x *Explanation) GetDiffering() []*NodeGroup {
+	if x != nil {
+		return x.Differing
+	}
+	return nil
+}
+
+func (x *Explanation) GetNodes() uint32 {
+	if x != nil {
+		return x.Nodes
+	}
+	return 0
+}
+
+func (x *Explanation) GetProbe() *ProbeResponse {
+	if x != nil {
+		return x.Probe
+	}
+	return nil
+}
+
+// The last that is known of a Service on a node.
+type LastConfirmed struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The node has confirmed nothing newer. Absent if no confirmation is on record.
+	Time *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=time,proto3" json:"time,omitempty"`
+	// The history has every change to the Service since then. Otherwise the rest is empty.
+	Known bool `protobuf:"varint,2,opt,name=known,proto3" json:"known,omitempty"`
+	// The number of those changes, and the fields that they changed.
+	Changes uint32         `protobuf:"varint,3,opt,name=changes,proto3" json:"changes,omitempty"`
+	Fields  []*FieldChange `protobuf:"bytes,4,rep,name=fields,proto3" json:"fields,omitempty"`
+	// At most 100 endpoints, with their conditions then and now. Those that differ come first.
+	Endpoints        []*EndpointChange `protobuf:"bytes,5,rep,name=endpoints,proto3" json:"endpoints,omitempty"`
+	EndpointsOmitted uint32            `protobuf:"varint,6,opt,name=endpoints_omitted,json=endpointsOmitted,proto3" json:"endpoints_omitted,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
+}
+
+func (x *LastConfirmed) Reset() {
+	*x = LastConfirmed{}
+	mi := &file_switchyard_v1_explain_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LastConfirmed) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LastConfirmed) ProtoMessage() {}
+
+func (x *LastConfirmed) ProtoReflect() protoreflect.Message {
+	mi := &file_switchyard_v1_explain_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LastConfirmed.ProtoReflect.Descriptor instead.
+func (*LastConfirmed) Descriptor() ([]byte, []int) {
+	return file_switchyard_v1_explain_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *LastConfirmed) GetTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Time
+	}
+	return nil
+}
+
+func (x *LastConfirmed) GetKnown() bool {
+	if x != nil {
+		return x.Known
+	}
+	return false
+}
+
+func (x *LastConfirmed) GetChanges() uint32 {
+	if x != nil {
+		return x.Changes
+	}
+	return 0
+}
+
+func (x *LastConfirmed) GetFields() []*FieldChange {
+	if x != nil {
+		return x.Fields
+	}
+	return nil
+}
+
+func (x *LastConfirmed) GetEndpoints() []*EndpointChange {
+	if x != nil {
+		return x.Endpoints
+	}
+	return nil
+}
+
+func (x *LastConfirmed) GetEndpointsOmitted() uint32 {
+	if x != nil {
+		return x.EndpointsOmitted
+	}
+	return 0
+}
+
+// Nodes that differ from the rest in the same way.
+type NodeGroup struct {
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Difference string                 `protobuf:"bytes,1,opt,name=difference,proto3" json:"difference,omitempty"`
+	// It is a fault, and not what the Service asks for.
+	Trouble bool `protobuf:"varint,2,opt,name=trouble,proto3" json:"trouble,omitempty"`
+	// At most ten of them.
+	Nodes         []string `protobuf:"bytes,3,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	NodeCount     uint32   `protobuf:"varint,4,opt,name=node_count,json=nodeCount,proto3" json:"node_count,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *NodeGroup) Reset() {
+	*x = NodeGroup{}
+	mi := &file_switchyard_v1_explain_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *NodeGroup) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*NodeGroup) ProtoMessage() {}
+
+func (x *NodeGroup) ProtoReflect() protoreflect.Message {
+	mi := &file_switchyard_v1_explain_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use NodeGroup.ProtoReflect.Descriptor instead.
+func (*NodeGroup) Descriptor() ([]byte, []int) {
+	return file_switchyard_v1_explain_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *NodeGroup) GetDifference() string {
+	if x != nil {
+		return x.Difference
+	}
+	return ""
+}
+
+func (x *NodeGroup) GetTrouble() bool {
+	if x != nil {
+		return x.Trouble
+	}
+	return false
+}
+
+func (x *NodeGroup) GetNodes() []string {
+	if x != nil {
+		return x.Nodes
+	}
+	return nil
+}
+
+func (x *NodeGroup) GetNodeCount() uint32 {
+	if x != nil {
+		return x.NodeCount
+	}
+	return 0
+}
+
 // One thing that clients dial.
 type FrontendExplanation struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -487,7 +725,7 @@ type FrontendExplanation struct {
 
 func (x *FrontendExplanation) Reset() {
 	*x = FrontendExplanation{}
-	mi := &file_switchyard_v1_explain_proto_msgTypes[3]
+	mi := &file_switchyard_v1_explain_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -499,7 +737,7 @@ func (x *FrontendExplanation) String() string {
 func (*FrontendExplanation) ProtoMessage() {}
 
 func (x *FrontendExplanation) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_explain_proto_msgTypes[3]
+	mi := &file_switchyard_v1_explain_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -512,7 +750,7 @@ func (x *FrontendExplanation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FrontendExplanation.ProtoReflect.Descriptor instead.
 func (*FrontendExplanation) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_explain_proto_rawDescGZIP(), []int{3}
+	return file_switchyard_v1_explain_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *FrontendExplanation) GetKind() string {
@@ -592,7 +830,7 @@ type Path struct {
 
 func (x *Path) Reset() {
 	*x = Path{}
-	mi := &file_switchyard_v1_explain_proto_msgTypes[4]
+	mi := &file_switchyard_v1_explain_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -604,7 +842,7 @@ func (x *Path) String() string {
 func (*Path) ProtoMessage() {}
 
 func (x *Path) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_explain_proto_msgTypes[4]
+	mi := &file_switchyard_v1_explain_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -617,7 +855,7 @@ func (x *Path) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Path.ProtoReflect.Descriptor instead.
 func (*Path) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_explain_proto_rawDescGZIP(), []int{4}
+	return file_switchyard_v1_explain_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Path) GetSource() Path_Source {
@@ -649,14 +887,19 @@ type EndpointExplanation struct {
 	Node    string                      `protobuf:"bytes,2,opt,name=node,proto3" json:"node,omitempty"`
 	Verdict EndpointExplanation_Verdict `protobuf:"varint,3,opt,name=verdict,proto3,enum=switchyard.v1.EndpointExplanation_Verdict" json:"verdict,omitempty"`
 	// Set if the endpoint guard holds it, or would.
-	Hold          *Hold `protobuf:"bytes,4,opt,name=hold,proto3" json:"hold,omitempty"`
+	Hold *Hold `protobuf:"bytes,4,opt,name=hold,proto3" json:"hold,omitempty"`
+	// Set if only some kinds of source are sent to it, as under a Local external policy.
+	OnlyFrom []Path_Source `protobuf:"varint,5,rep,packed,name=only_from,json=onlyFrom,proto3,enum=switchyard.v1.Path_Source" json:"only_from,omitempty"`
+	Pod      string        `protobuf:"bytes,6,opt,name=pod,proto3" json:"pod,omitempty"`
+	// In an answer for the fleet, says which nodes use it if hints or a Local policy narrow that.
+	Scope         string `protobuf:"bytes,7,opt,name=scope,proto3" json:"scope,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *EndpointExplanation) Reset() {
 	*x = EndpointExplanation{}
-	mi := &file_switchyard_v1_explain_proto_msgTypes[5]
+	mi := &file_switchyard_v1_explain_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -668,7 +911,7 @@ func (x *EndpointExplanation) String() string {
 func (*EndpointExplanation) ProtoMessage() {}
 
 func (x *EndpointExplanation) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_explain_proto_msgTypes[5]
+	mi := &file_switchyard_v1_explain_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -681,7 +924,7 @@ func (x *EndpointExplanation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EndpointExplanation.ProtoReflect.Descriptor instead.
 func (*EndpointExplanation) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_explain_proto_rawDescGZIP(), []int{5}
+	return file_switchyard_v1_explain_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *EndpointExplanation) GetAddress() string {
@@ -712,19 +955,44 @@ func (x *EndpointExplanation) GetHold() *Hold {
 	return nil
 }
 
+func (x *EndpointExplanation) GetOnlyFrom() []Path_Source {
+	if x != nil {
+		return x.OnlyFrom
+	}
+	return nil
+}
+
+func (x *EndpointExplanation) GetPod() string {
+	if x != nil {
+		return x.Pod
+	}
+	return ""
+}
+
+func (x *EndpointExplanation) GetScope() string {
+	if x != nil {
+		return x.Scope
+	}
+	return ""
+}
+
 var File_switchyard_v1_explain_proto protoreflect.FileDescriptor
 
 const file_switchyard_v1_explain_proto_rawDesc = "" +
 	"\n" +
-	"\x1bswitchyard/v1/explain.proto\x12\rswitchyard.v1\x1a\x18switchyard/v1/feed.proto\x1a\x19switchyard/v1/guard.proto\x1a\x1bswitchyard/v1/records.proto\"g\n" +
+	"\x1bswitchyard/v1/explain.proto\x12\rswitchyard.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18switchyard/v1/feed.proto\x1a\x19switchyard/v1/guard.proto\x1a\x1bswitchyard/v1/history.proto\x1a\x19switchyard/v1/probe.proto\x1a\x1bswitchyard/v1/records.proto\"{\n" +
 	"\x0eExplainRequest\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x1a\n" +
 	"\aservice\x18\x02 \x01(\tH\x00R\aservice\x12\x1a\n" +
-	"\aaddress\x18\x03 \x01(\tH\x00R\aaddressB\t\n" +
-	"\asubject\"u\n" +
+	"\aaddress\x18\x03 \x01(\tH\x00R\aaddress\x12\x12\n" +
+	"\x03pod\x18\x04 \x01(\tH\x00R\x03podB\t\n" +
+	"\asubject\"\xc1\x01\n" +
 	"\x0fExplainResponse\x126\n" +
 	"\bservices\x18\x01 \x03(\v2\x1a.switchyard.v1.ExplanationR\bservices\x12*\n" +
-	"\x05proxy\x18\x02 \x01(\x0e2\x14.switchyard.v1.ProxyR\x05proxy\"\xa9\x02\n" +
+	"\x05proxy\x18\x02 \x01(\x0e2\x14.switchyard.v1.ProxyR\x05proxy\x12)\n" +
+	"\x10services_omitted\x18\x03 \x01(\rR\x0fservicesOmitted\x12\x1f\n" +
+	"\vof_endpoint\x18\x04 \x01(\bR\n" +
+	"ofEndpoint\"\xf0\x03\n" +
 	"\vExplanation\x12\x18\n" +
 	"\aservice\x18\x01 \x01(\tR\aservice\x12\x1a\n" +
 	"\bproblems\x18\x02 \x03(\tR\bproblems\x12#\n" +
@@ -732,7 +1000,27 @@ const file_switchyard_v1_explain_proto_rawDesc = "" +
 	"\tfrontends\x18\x04 \x03(\v2\".switchyard.v1.FrontendExplanationR\tfrontends\x12+\n" +
 	"\x11frontends_omitted\x18\x05 \x01(\rR\x10frontendsOmitted\x124\n" +
 	"\x06kernel\x18\x06 \x01(\v2\x1c.switchyard.v1.KernelReadingR\x06kernel\x12\x1a\n" +
-	"\bisolated\x18\a \x01(\tR\bisolated\"\xe3\x02\n" +
+	"\bisolated\x18\a \x01(\tR\bisolated\x12C\n" +
+	"\x0elast_confirmed\x18\b \x01(\v2\x1c.switchyard.v1.LastConfirmedR\rlastConfirmed\x126\n" +
+	"\tdiffering\x18\t \x03(\v2\x18.switchyard.v1.NodeGroupR\tdiffering\x12\x14\n" +
+	"\x05nodes\x18\n" +
+	" \x01(\rR\x05nodes\x122\n" +
+	"\x05probe\x18\v \x01(\v2\x1c.switchyard.v1.ProbeResponseR\x05probe\"\x8d\x02\n" +
+	"\rLastConfirmed\x12.\n" +
+	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x14\n" +
+	"\x05known\x18\x02 \x01(\bR\x05known\x12\x18\n" +
+	"\achanges\x18\x03 \x01(\rR\achanges\x122\n" +
+	"\x06fields\x18\x04 \x03(\v2\x1a.switchyard.v1.FieldChangeR\x06fields\x12;\n" +
+	"\tendpoints\x18\x05 \x03(\v2\x1d.switchyard.v1.EndpointChangeR\tendpoints\x12+\n" +
+	"\x11endpoints_omitted\x18\x06 \x01(\rR\x10endpointsOmitted\"z\n" +
+	"\tNodeGroup\x12\x1e\n" +
+	"\n" +
+	"difference\x18\x01 \x01(\tR\n" +
+	"difference\x12\x18\n" +
+	"\atrouble\x18\x02 \x01(\bR\atrouble\x12\x14\n" +
+	"\x05nodes\x18\x03 \x03(\tR\x05nodes\x12\x1d\n" +
+	"\n" +
+	"node_count\x18\x04 \x01(\rR\tnodeCount\"\xe3\x02\n" +
 	"\x13FrontendExplanation\x12\x12\n" +
 	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x123\n" +
@@ -759,12 +1047,15 @@ const file_switchyard_v1_explain_proto_rawDesc = "" +
 	"\x17OUTCOME_LOCAL_ENDPOINTS\x10\x02\x12\x13\n" +
 	"\x0fOUTCOME_DROPPED\x10\x03\x12\x14\n" +
 	"\x10OUTCOME_REJECTED\x10\x04\x12\x15\n" +
-	"\x11OUTCOME_UNTOUCHED\x10\x05\"\xbd\x03\n" +
+	"\x11OUTCOME_UNTOUCHED\x10\x05\"\xb2\x04\n" +
 	"\x13EndpointExplanation\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12D\n" +
 	"\averdict\x18\x03 \x01(\x0e2*.switchyard.v1.EndpointExplanation.VerdictR\averdict\x12'\n" +
-	"\x04hold\x18\x04 \x01(\v2\x13.switchyard.v1.HoldR\x04hold\"\x88\x02\n" +
+	"\x04hold\x18\x04 \x01(\v2\x13.switchyard.v1.HoldR\x04hold\x127\n" +
+	"\tonly_from\x18\x05 \x03(\x0e2\x1a.switchyard.v1.Path.SourceR\bonlyFrom\x12\x10\n" +
+	"\x03pod\x18\x06 \x01(\tR\x03pod\x12\x14\n" +
+	"\x05scope\x18\a \x01(\tR\x05scope\"\x9c\x02\n" +
 	"\aVerdict\x12\x17\n" +
 	"\x13VERDICT_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fVERDICT_USED\x10\x01\x12\"\n" +
@@ -775,7 +1066,9 @@ const file_switchyard_v1_explain_proto_rawDesc = "" +
 	"\x14VERDICT_LOCAL_POLICY\x10\x06\x12\x16\n" +
 	"\x12VERDICT_OTHER_ZONE\x10\a\x12\x16\n" +
 	"\x12VERDICT_OTHER_NODE\x10\b\x12\x19\n" +
-	"\x15VERDICT_SLICE_DELETED\x10\tBIZGgithub.com/switchyard-proxy/switchyard/proto/switchyard/v1;switchyardv1b\x06proto3"
+	"\x15VERDICT_SLICE_DELETED\x10\t\x12\x12\n" +
+	"\x0eVERDICT_WANTED\x10\n" +
+	"BIZGgithub.com/switchyard-proxy/switchyard/proto/switchyard/v1;switchyardv1b\x06proto3"
 
 var (
 	file_switchyard_v1_explain_proto_rawDescOnce sync.Once
@@ -790,7 +1083,7 @@ func file_switchyard_v1_explain_proto_rawDescGZIP() []byte {
 }
 
 var file_switchyard_v1_explain_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_switchyard_v1_explain_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
+var file_switchyard_v1_explain_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
 var file_switchyard_v1_explain_proto_goTypes = []any{
 	(Path_Source)(0),                 // 0: switchyard.v1.Path.Source
 	(Path_Outcome)(0),                // 1: switchyard.v1.Path.Outcome
@@ -798,31 +1091,44 @@ var file_switchyard_v1_explain_proto_goTypes = []any{
 	(*ExplainRequest)(nil),           // 3: switchyard.v1.ExplainRequest
 	(*ExplainResponse)(nil),          // 4: switchyard.v1.ExplainResponse
 	(*Explanation)(nil),              // 5: switchyard.v1.Explanation
-	(*FrontendExplanation)(nil),      // 6: switchyard.v1.FrontendExplanation
-	(*Path)(nil),                     // 7: switchyard.v1.Path
-	(*EndpointExplanation)(nil),      // 8: switchyard.v1.EndpointExplanation
-	(Proxy)(0),                       // 9: switchyard.v1.Proxy
-	(*KernelReading)(nil),            // 10: switchyard.v1.KernelReading
-	(Protocol)(0),                    // 11: switchyard.v1.Protocol
-	(*Hold)(nil),                     // 12: switchyard.v1.Hold
+	(*LastConfirmed)(nil),            // 6: switchyard.v1.LastConfirmed
+	(*NodeGroup)(nil),                // 7: switchyard.v1.NodeGroup
+	(*FrontendExplanation)(nil),      // 8: switchyard.v1.FrontendExplanation
+	(*Path)(nil),                     // 9: switchyard.v1.Path
+	(*EndpointExplanation)(nil),      // 10: switchyard.v1.EndpointExplanation
+	(Proxy)(0),                       // 11: switchyard.v1.Proxy
+	(*KernelReading)(nil),            // 12: switchyard.v1.KernelReading
+	(*ProbeResponse)(nil),            // 13: switchyard.v1.ProbeResponse
+	(*timestamppb.Timestamp)(nil),    // 14: google.protobuf.Timestamp
+	(*FieldChange)(nil),              // 15: switchyard.v1.FieldChange
+	(*EndpointChange)(nil),           // 16: switchyard.v1.EndpointChange
+	(Protocol)(0),                    // 17: switchyard.v1.Protocol
+	(*Hold)(nil),                     // 18: switchyard.v1.Hold
 }
 var file_switchyard_v1_explain_proto_depIdxs = []int32{
 	5,  // 0: switchyard.v1.ExplainResponse.services:type_name -> switchyard.v1.Explanation
-	9,  // 1: switchyard.v1.ExplainResponse.proxy:type_name -> switchyard.v1.Proxy
-	6,  // 2: switchyard.v1.Explanation.frontends:type_name -> switchyard.v1.FrontendExplanation
-	10, // 3: switchyard.v1.Explanation.kernel:type_name -> switchyard.v1.KernelReading
-	11, // 4: switchyard.v1.FrontendExplanation.protocol:type_name -> switchyard.v1.Protocol
-	7,  // 5: switchyard.v1.FrontendExplanation.paths:type_name -> switchyard.v1.Path
-	8,  // 6: switchyard.v1.FrontendExplanation.endpoints:type_name -> switchyard.v1.EndpointExplanation
-	0,  // 7: switchyard.v1.Path.source:type_name -> switchyard.v1.Path.Source
-	1,  // 8: switchyard.v1.Path.outcome:type_name -> switchyard.v1.Path.Outcome
-	2,  // 9: switchyard.v1.EndpointExplanation.verdict:type_name -> switchyard.v1.EndpointExplanation.Verdict
-	12, // 10: switchyard.v1.EndpointExplanation.hold:type_name -> switchyard.v1.Hold
-	11, // [11:11] is the sub-list for method output_type
-	11, // [11:11] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	11, // 1: switchyard.v1.ExplainResponse.proxy:type_name -> switchyard.v1.Proxy
+	8,  // 2: switchyard.v1.Explanation.frontends:type_name -> switchyard.v1.FrontendExplanation
+	12, // 3: switchyard.v1.Explanation.kernel:type_name -> switchyard.v1.KernelReading
+	6,  // 4: switchyard.v1.Explanation.last_confirmed:type_name -> switchyard.v1.LastConfirmed
+	7,  // 5: switchyard.v1.Explanation.differing:type_name -> switchyard.v1.NodeGroup
+	13, // 6: switchyard.v1.Explanation.probe:type_name -> switchyard.v1.ProbeResponse
+	14, // 7: switchyard.v1.LastConfirmed.time:type_name -> google.protobuf.Timestamp
+	15, // 8: switchyard.v1.LastConfirmed.fields:type_name -> switchyard.v1.FieldChange
+	16, // 9: switchyard.v1.LastConfirmed.endpoints:type_name -> switchyard.v1.EndpointChange
+	17, // 10: switchyard.v1.FrontendExplanation.protocol:type_name -> switchyard.v1.Protocol
+	9,  // 11: switchyard.v1.FrontendExplanation.paths:type_name -> switchyard.v1.Path
+	10, // 12: switchyard.v1.FrontendExplanation.endpoints:type_name -> switchyard.v1.EndpointExplanation
+	0,  // 13: switchyard.v1.Path.source:type_name -> switchyard.v1.Path.Source
+	1,  // 14: switchyard.v1.Path.outcome:type_name -> switchyard.v1.Path.Outcome
+	2,  // 15: switchyard.v1.EndpointExplanation.verdict:type_name -> switchyard.v1.EndpointExplanation.Verdict
+	18, // 16: switchyard.v1.EndpointExplanation.hold:type_name -> switchyard.v1.Hold
+	0,  // 17: switchyard.v1.EndpointExplanation.only_from:type_name -> switchyard.v1.Path.Source
+	18, // [18:18] is the sub-list for method output_type
+	18, // [18:18] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_switchyard_v1_explain_proto_init() }
@@ -832,10 +1138,13 @@ func file_switchyard_v1_explain_proto_init() {
 	}
 	file_switchyard_v1_feed_proto_init()
 	file_switchyard_v1_guard_proto_init()
+	file_switchyard_v1_history_proto_init()
+	file_switchyard_v1_probe_proto_init()
 	file_switchyard_v1_records_proto_init()
 	file_switchyard_v1_explain_proto_msgTypes[0].OneofWrappers = []any{
 		(*ExplainRequest_Service)(nil),
 		(*ExplainRequest_Address)(nil),
+		(*ExplainRequest_Pod)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -843,7 +1152,7 @@ func file_switchyard_v1_explain_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_switchyard_v1_explain_proto_rawDesc), len(file_switchyard_v1_explain_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   6,
+			NumMessages:   8,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -197,7 +197,7 @@ func (x ServiceFault_Kind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use ServiceFault_Kind.Descriptor instead.
 func (ServiceFault_Kind) EnumDescriptor() ([]byte, []int) {
-	return file_switchyard_v1_feed_proto_rawDescGZIP(), []int{13, 0}
+	return file_switchyard_v1_feed_proto_rawDescGZIP(), []int{14, 0}
 }
 
 // Which server.
@@ -250,7 +250,7 @@ func (x ListenerFault_Kind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use ListenerFault_Kind.Descriptor instead.
 func (ListenerFault_Kind) EnumDescriptor() ([]byte, []int) {
-	return file_switchyard_v1_feed_proto_rawDescGZIP(), []int{14, 0}
+	return file_switchyard_v1_feed_proto_rawDescGZIP(), []int{15, 0}
 }
 
 // A message from an agent. A replica ignores kinds that it does not know.
@@ -1228,8 +1228,12 @@ type Report struct {
 	// The agent's own ports that it cannot bind.
 	ListenerFaults []*ListenerFault `protobuf:"bytes,11,rep,name=listener_faults,json=listenerFaults,proto3" json:"listener_faults,omitempty"`
 	Proxy          Proxy            `protobuf:"varint,12,opt,name=proxy,proto3,enum=switchyard.v1.Proxy" json:"proxy,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// When revisions reached the kernel since the last report, the oldest first. At most 32 are listed.
+	Writes []*Write `protobuf:"bytes,13,rep,name=writes,proto3" json:"writes,omitempty"`
+	// The first difference that each repair since the last report found. At most 32 are listed.
+	Repairs       []string `protobuf:"bytes,14,rep,name=repairs,proto3" json:"repairs,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Report) Reset() {
@@ -1346,6 +1350,73 @@ func (x *Report) GetProxy() Proxy {
 	return Proxy_PROXY_UNSPECIFIED
 }
 
+func (x *Report) GetWrites() []*Write {
+	if x != nil {
+		return x.Writes
+	}
+	return nil
+}
+
+func (x *Report) GetRepairs() []string {
+	if x != nil {
+		return x.Repairs
+	}
+	return nil
+}
+
+// A revision, and all before it, reaching the kernel.
+type Write struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Revision      uint64                 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
+	AgeMicros     uint64                 `protobuf:"varint,2,opt,name=age_micros,json=ageMicros,proto3" json:"age_micros,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Write) Reset() {
+	*x = Write{}
+	mi := &file_switchyard_v1_feed_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Write) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Write) ProtoMessage() {}
+
+func (x *Write) ProtoReflect() protoreflect.Message {
+	mi := &file_switchyard_v1_feed_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Write.ProtoReflect.Descriptor instead.
+func (*Write) Descriptor() ([]byte, []int) {
+	return file_switchyard_v1_feed_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *Write) GetRevision() uint64 {
+	if x != nil {
+		return x.Revision
+	}
+	return 0
+}
+
+func (x *Write) GetAgeMicros() uint64 {
+	if x != nil {
+		return x.AgeMicros
+	}
+	return 0
+}
+
 // A Service that does not work as it should on one node.
 type ServiceFault struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1359,7 +1430,7 @@ type ServiceFault struct {
 
 func (x *ServiceFault) Reset() {
 	*x = ServiceFault{}
-	mi := &file_switchyard_v1_feed_proto_msgTypes[13]
+	mi := &file_switchyard_v1_feed_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1371,7 +1442,7 @@ func (x *ServiceFault) String() string {
 func (*ServiceFault) ProtoMessage() {}
 
 func (x *ServiceFault) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_feed_proto_msgTypes[13]
+	mi := &file_switchyard_v1_feed_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1384,7 +1455,7 @@ func (x *ServiceFault) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ServiceFault.ProtoReflect.Descriptor instead.
 func (*ServiceFault) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_feed_proto_rawDescGZIP(), []int{13}
+	return file_switchyard_v1_feed_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *ServiceFault) GetService() string {
@@ -1419,7 +1490,7 @@ type ListenerFault struct {
 
 func (x *ListenerFault) Reset() {
 	*x = ListenerFault{}
-	mi := &file_switchyard_v1_feed_proto_msgTypes[14]
+	mi := &file_switchyard_v1_feed_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1431,7 +1502,7 @@ func (x *ListenerFault) String() string {
 func (*ListenerFault) ProtoMessage() {}
 
 func (x *ListenerFault) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_feed_proto_msgTypes[14]
+	mi := &file_switchyard_v1_feed_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1444,7 +1515,7 @@ func (x *ListenerFault) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListenerFault.ProtoReflect.Descriptor instead.
 func (*ListenerFault) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_feed_proto_rawDescGZIP(), []int{14}
+	return file_switchyard_v1_feed_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ListenerFault) GetKind() ListenerFault_Kind {
@@ -1477,14 +1548,16 @@ type Question struct {
 	CheckHost bool `protobuf:"varint,4,opt,name=check_host,json=checkHost,proto3" json:"check_host,omitempty"`
 	// If set, the agent only compares kube-proxy's rules with its view. A difference
 	// must last this long to be a real one.
-	DiffMaxLag    *durationpb.Duration `protobuf:"bytes,5,opt,name=diff_max_lag,json=diffMaxLag,proto3" json:"diff_max_lag,omitempty"`
+	DiffMaxLag *durationpb.Duration `protobuf:"bytes,5,opt,name=diff_max_lag,json=diffMaxLag,proto3" json:"diff_max_lag,omitempty"`
+	// If set, the agent only probes that Service.
+	Probe         *ProbeRequest `protobuf:"bytes,6,opt,name=probe,proto3" json:"probe,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Question) Reset() {
 	*x = Question{}
-	mi := &file_switchyard_v1_feed_proto_msgTypes[15]
+	mi := &file_switchyard_v1_feed_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1496,7 +1569,7 @@ func (x *Question) String() string {
 func (*Question) ProtoMessage() {}
 
 func (x *Question) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_feed_proto_msgTypes[15]
+	mi := &file_switchyard_v1_feed_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1509,7 +1582,7 @@ func (x *Question) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Question.ProtoReflect.Descriptor instead.
 func (*Question) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_feed_proto_rawDescGZIP(), []int{15}
+	return file_switchyard_v1_feed_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Question) GetId() uint64 {
@@ -1547,6 +1620,13 @@ func (x *Question) GetDiffMaxLag() *durationpb.Duration {
 	return nil
 }
 
+func (x *Question) GetProbe() *ProbeRequest {
+	if x != nil {
+		return x.Probe
+	}
+	return nil
+}
+
 // The answer to a Question.
 type Answer struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1558,14 +1638,16 @@ type Answer struct {
 	// Only for a check or a diff. An agent of the first release gives none.
 	Examination *Examination `protobuf:"bytes,4,opt,name=examination,proto3" json:"examination,omitempty"`
 	// Some Service is isolated, whether or not it is the one asked about.
-	AnyIsolated   bool `protobuf:"varint,5,opt,name=any_isolated,json=anyIsolated,proto3" json:"any_isolated,omitempty"`
+	AnyIsolated bool `protobuf:"varint,5,opt,name=any_isolated,json=anyIsolated,proto3" json:"any_isolated,omitempty"`
+	// Only for a probe. An agent of the first release gives none.
+	Probe         *NodeProbe `protobuf:"bytes,6,opt,name=probe,proto3" json:"probe,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Answer) Reset() {
 	*x = Answer{}
-	mi := &file_switchyard_v1_feed_proto_msgTypes[16]
+	mi := &file_switchyard_v1_feed_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1577,7 +1659,7 @@ func (x *Answer) String() string {
 func (*Answer) ProtoMessage() {}
 
 func (x *Answer) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_feed_proto_msgTypes[16]
+	mi := &file_switchyard_v1_feed_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1590,7 +1672,7 @@ func (x *Answer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Answer.ProtoReflect.Descriptor instead.
 func (*Answer) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_feed_proto_rawDescGZIP(), []int{16}
+	return file_switchyard_v1_feed_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Answer) GetId() uint64 {
@@ -1628,6 +1710,13 @@ func (x *Answer) GetAnyIsolated() bool {
 	return false
 }
 
+func (x *Answer) GetProbe() *NodeProbe {
+	if x != nil {
+		return x.Probe
+	}
+	return nil
+}
+
 // The agent's own pods that are waiting in their preStop hooks. Each message
 // replaces the one before.
 type Draining struct {
@@ -1640,7 +1729,7 @@ type Draining struct {
 
 func (x *Draining) Reset() {
 	*x = Draining{}
-	mi := &file_switchyard_v1_feed_proto_msgTypes[17]
+	mi := &file_switchyard_v1_feed_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1652,7 +1741,7 @@ func (x *Draining) String() string {
 func (*Draining) ProtoMessage() {}
 
 func (x *Draining) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_feed_proto_msgTypes[17]
+	mi := &file_switchyard_v1_feed_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1665,7 +1754,7 @@ func (x *Draining) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Draining.ProtoReflect.Descriptor instead.
 func (*Draining) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_feed_proto_rawDescGZIP(), []int{17}
+	return file_switchyard_v1_feed_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Draining) GetAddresses() []string {
@@ -1690,7 +1779,7 @@ type Drained struct {
 
 func (x *Drained) Reset() {
 	*x = Drained{}
-	mi := &file_switchyard_v1_feed_proto_msgTypes[18]
+	mi := &file_switchyard_v1_feed_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1702,7 +1791,7 @@ func (x *Drained) String() string {
 func (*Drained) ProtoMessage() {}
 
 func (x *Drained) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_feed_proto_msgTypes[18]
+	mi := &file_switchyard_v1_feed_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1715,7 +1804,7 @@ func (x *Drained) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Drained.ProtoReflect.Descriptor instead.
 func (*Drained) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_feed_proto_rawDescGZIP(), []int{18}
+	return file_switchyard_v1_feed_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Drained) GetAddress() string {
@@ -1763,7 +1852,7 @@ type KernelReading struct {
 
 func (x *KernelReading) Reset() {
 	*x = KernelReading{}
-	mi := &file_switchyard_v1_feed_proto_msgTypes[19]
+	mi := &file_switchyard_v1_feed_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1775,7 +1864,7 @@ func (x *KernelReading) String() string {
 func (*KernelReading) ProtoMessage() {}
 
 func (x *KernelReading) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_feed_proto_msgTypes[19]
+	mi := &file_switchyard_v1_feed_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1788,7 +1877,7 @@ func (x *KernelReading) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KernelReading.ProtoReflect.Descriptor instead.
 func (*KernelReading) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_feed_proto_rawDescGZIP(), []int{19}
+	return file_switchyard_v1_feed_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *KernelReading) GetDifferences() []string {
@@ -1844,7 +1933,7 @@ var File_switchyard_v1_feed_proto protoreflect.FileDescriptor
 
 const file_switchyard_v1_feed_proto_rawDesc = "" +
 	"\n" +
-	"\x18switchyard/v1/feed.proto\x12\rswitchyard.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bswitchyard/v1/records.proto\x1a\x1aswitchyard/v1/survey.proto\"\x91\x02\n" +
+	"\x18switchyard/v1/feed.proto\x12\rswitchyard.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x19switchyard/v1/probe.proto\x1a\x1bswitchyard/v1/records.proto\x1a\x1aswitchyard/v1/survey.proto\"\x91\x02\n" +
 	"\fWatchRequest\x12,\n" +
 	"\x05hello\x18\x01 \x01(\v2\x14.switchyard.v1.HelloH\x00R\x05hello\x122\n" +
 	"\abuckets\x18\x02 \x01(\v2\x16.switchyard.v1.BucketsH\x00R\abuckets\x12/\n" +
@@ -1914,7 +2003,7 @@ const file_switchyard_v1_feed_proto_rawDesc = "" +
 	"\x04sums\x18\x02 \x03(\x06R\x04sums\"a\n" +
 	"\tHeartbeat\x12\x14\n" +
 	"\x05stale\x18\x01 \x01(\bR\x05stale\x12>\n" +
-	"\rreport_period\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\freportPeriod\"\xe2\x04\n" +
+	"\rreport_period\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\freportPeriod\"\xaa\x05\n" +
 	"\x06Report\x12+\n" +
 	"\x11received_revision\x18\x01 \x01(\x04R\x10receivedRevision\x12)\n" +
 	"\x10applied_revision\x18\x02 \x01(\x04R\x0fappliedRevision\x12?\n" +
@@ -1929,7 +2018,13 @@ const file_switchyard_v1_feed_proto_rawDesc = "" +
 	" \x01(\rR\n" +
 	"faultCount\x12E\n" +
 	"\x0flistener_faults\x18\v \x03(\v2\x1c.switchyard.v1.ListenerFaultR\x0elistenerFaults\x12*\n" +
-	"\x05proxy\x18\f \x01(\x0e2\x14.switchyard.v1.ProxyR\x05proxy\"\xbb\x01\n" +
+	"\x05proxy\x18\f \x01(\x0e2\x14.switchyard.v1.ProxyR\x05proxy\x12,\n" +
+	"\x06writes\x18\r \x03(\v2\x14.switchyard.v1.WriteR\x06writes\x12\x18\n" +
+	"\arepairs\x18\x0e \x03(\tR\arepairs\"B\n" +
+	"\x05Write\x12\x1a\n" +
+	"\brevision\x18\x01 \x01(\x04R\brevision\x12\x1d\n" +
+	"\n" +
+	"age_micros\x18\x02 \x01(\x04R\tageMicros\"\xbb\x01\n" +
 	"\fServiceFault\x12\x18\n" +
 	"\aservice\x18\x01 \x01(\tR\aservice\x124\n" +
 	"\x04kind\x18\x02 \x01(\x0e2 .switchyard.v1.ServiceFault.KindR\x04kind\x12\x14\n" +
@@ -1946,7 +2041,7 @@ const file_switchyard_v1_feed_proto_rawDesc = "" +
 	"\vKIND_HEALTH\x10\x01\x12\x10\n" +
 	"\fKIND_METRICS\x10\x02\x12\x0e\n" +
 	"\n" +
-	"KIND_DRAIN\x10\x03\"\xb1\x01\n" +
+	"KIND_DRAIN\x10\x03\"\xe4\x01\n" +
 	"\bQuestion\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aservice\x12\x1f\n" +
@@ -1955,13 +2050,15 @@ const file_switchyard_v1_feed_proto_rawDesc = "" +
 	"\n" +
 	"check_host\x18\x04 \x01(\bR\tcheckHost\x12;\n" +
 	"\fdiff_max_lag\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\n" +
-	"diffMaxLag\"\xcb\x01\n" +
+	"diffMaxLag\x121\n" +
+	"\x05probe\x18\x06 \x01(\v2\x1b.switchyard.v1.ProbeRequestR\x05probe\"\xfb\x01\n" +
 	"\x06Answer\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x1a\n" +
 	"\bisolated\x18\x02 \x01(\tR\bisolated\x124\n" +
 	"\x06kernel\x18\x03 \x01(\v2\x1c.switchyard.v1.KernelReadingR\x06kernel\x12<\n" +
 	"\vexamination\x18\x04 \x01(\v2\x1a.switchyard.v1.ExaminationR\vexamination\x12!\n" +
-	"\fany_isolated\x18\x05 \x01(\bR\vanyIsolated\"(\n" +
+	"\fany_isolated\x18\x05 \x01(\bR\vanyIsolated\x12.\n" +
+	"\x05probe\x18\x06 \x01(\v2\x18.switchyard.v1.NodeProbeR\x05probe\"(\n" +
 	"\bDraining\x12\x1c\n" +
 	"\taddresses\x18\x01 \x03(\tR\taddresses\"_\n" +
 	"\aDrained\x12\x18\n" +
@@ -2009,7 +2106,7 @@ func file_switchyard_v1_feed_proto_rawDescGZIP() []byte {
 }
 
 var file_switchyard_v1_feed_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_switchyard_v1_feed_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_switchyard_v1_feed_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
 var file_switchyard_v1_feed_proto_goTypes = []any{
 	(Layer)(0),                  // 0: switchyard.v1.Layer
 	(Proxy)(0),                  // 1: switchyard.v1.Proxy
@@ -2028,58 +2125,64 @@ var file_switchyard_v1_feed_proto_goTypes = []any{
 	(*LayerBuckets)(nil),        // 14: switchyard.v1.LayerBuckets
 	(*Heartbeat)(nil),           // 15: switchyard.v1.Heartbeat
 	(*Report)(nil),              // 16: switchyard.v1.Report
-	(*ServiceFault)(nil),        // 17: switchyard.v1.ServiceFault
-	(*ListenerFault)(nil),       // 18: switchyard.v1.ListenerFault
-	(*Question)(nil),            // 19: switchyard.v1.Question
-	(*Answer)(nil),              // 20: switchyard.v1.Answer
-	(*Draining)(nil),            // 21: switchyard.v1.Draining
-	(*Drained)(nil),             // 22: switchyard.v1.Drained
-	(*KernelReading)(nil),       // 23: switchyard.v1.KernelReading
-	(*ClusterIdentity)(nil),     // 24: switchyard.v1.ClusterIdentity
-	(*durationpb.Duration)(nil), // 25: google.protobuf.Duration
-	(*Examination)(nil),         // 26: switchyard.v1.Examination
+	(*Write)(nil),               // 17: switchyard.v1.Write
+	(*ServiceFault)(nil),        // 18: switchyard.v1.ServiceFault
+	(*ListenerFault)(nil),       // 19: switchyard.v1.ListenerFault
+	(*Question)(nil),            // 20: switchyard.v1.Question
+	(*Answer)(nil),              // 21: switchyard.v1.Answer
+	(*Draining)(nil),            // 22: switchyard.v1.Draining
+	(*Drained)(nil),             // 23: switchyard.v1.Drained
+	(*KernelReading)(nil),       // 24: switchyard.v1.KernelReading
+	(*ClusterIdentity)(nil),     // 25: switchyard.v1.ClusterIdentity
+	(*durationpb.Duration)(nil), // 26: google.protobuf.Duration
+	(*ProbeRequest)(nil),        // 27: switchyard.v1.ProbeRequest
+	(*Examination)(nil),         // 28: switchyard.v1.Examination
+	(*NodeProbe)(nil),           // 29: switchyard.v1.NodeProbe
 }
 var file_switchyard_v1_feed_proto_depIdxs = []int32{
 	6,  // 0: switchyard.v1.WatchRequest.hello:type_name -> switchyard.v1.Hello
 	13, // 1: switchyard.v1.WatchRequest.buckets:type_name -> switchyard.v1.Buckets
 	16, // 2: switchyard.v1.WatchRequest.report:type_name -> switchyard.v1.Report
-	20, // 3: switchyard.v1.WatchRequest.answer:type_name -> switchyard.v1.Answer
-	21, // 4: switchyard.v1.WatchRequest.draining:type_name -> switchyard.v1.Draining
+	21, // 3: switchyard.v1.WatchRequest.answer:type_name -> switchyard.v1.Answer
+	22, // 4: switchyard.v1.WatchRequest.draining:type_name -> switchyard.v1.Draining
 	8,  // 5: switchyard.v1.WatchResponse.patches:type_name -> switchyard.v1.Patch
 	10, // 6: switchyard.v1.WatchResponse.commit:type_name -> switchyard.v1.Commit
 	15, // 7: switchyard.v1.WatchResponse.heartbeat:type_name -> switchyard.v1.Heartbeat
 	0,  // 8: switchyard.v1.WatchResponse.want_buckets:type_name -> switchyard.v1.Layer
 	7,  // 9: switchyard.v1.WatchResponse.welcome:type_name -> switchyard.v1.Welcome
-	19, // 10: switchyard.v1.WatchResponse.question:type_name -> switchyard.v1.Question
-	22, // 11: switchyard.v1.WatchResponse.drained:type_name -> switchyard.v1.Drained
+	20, // 10: switchyard.v1.WatchResponse.question:type_name -> switchyard.v1.Question
+	23, // 11: switchyard.v1.WatchResponse.drained:type_name -> switchyard.v1.Drained
 	12, // 12: switchyard.v1.Hello.digests:type_name -> switchyard.v1.Digests
 	11, // 13: switchyard.v1.Hello.versions:type_name -> switchyard.v1.Versions
-	24, // 14: switchyard.v1.Hello.cluster:type_name -> switchyard.v1.ClusterIdentity
+	25, // 14: switchyard.v1.Hello.cluster:type_name -> switchyard.v1.ClusterIdentity
 	0,  // 15: switchyard.v1.Patch.layer:type_name -> switchyard.v1.Layer
 	9,  // 16: switchyard.v1.Patch.changes:type_name -> switchyard.v1.Change
 	11, // 17: switchyard.v1.Commit.versions:type_name -> switchyard.v1.Versions
 	14, // 18: switchyard.v1.Buckets.layers:type_name -> switchyard.v1.LayerBuckets
 	0,  // 19: switchyard.v1.LayerBuckets.layer:type_name -> switchyard.v1.Layer
-	25, // 20: switchyard.v1.Heartbeat.report_period:type_name -> google.protobuf.Duration
+	26, // 20: switchyard.v1.Heartbeat.report_period:type_name -> google.protobuf.Duration
 	12, // 21: switchyard.v1.Report.applied_digests:type_name -> switchyard.v1.Digests
-	25, // 22: switchyard.v1.Report.last_sync_age:type_name -> google.protobuf.Duration
-	25, // 23: switchyard.v1.Report.last_sync_duration:type_name -> google.protobuf.Duration
-	25, // 24: switchyard.v1.Report.unapplied_age:type_name -> google.protobuf.Duration
-	17, // 25: switchyard.v1.Report.faults:type_name -> switchyard.v1.ServiceFault
-	18, // 26: switchyard.v1.Report.listener_faults:type_name -> switchyard.v1.ListenerFault
+	26, // 22: switchyard.v1.Report.last_sync_age:type_name -> google.protobuf.Duration
+	26, // 23: switchyard.v1.Report.last_sync_duration:type_name -> google.protobuf.Duration
+	26, // 24: switchyard.v1.Report.unapplied_age:type_name -> google.protobuf.Duration
+	18, // 25: switchyard.v1.Report.faults:type_name -> switchyard.v1.ServiceFault
+	19, // 26: switchyard.v1.Report.listener_faults:type_name -> switchyard.v1.ListenerFault
 	1,  // 27: switchyard.v1.Report.proxy:type_name -> switchyard.v1.Proxy
-	2,  // 28: switchyard.v1.ServiceFault.kind:type_name -> switchyard.v1.ServiceFault.Kind
-	3,  // 29: switchyard.v1.ListenerFault.kind:type_name -> switchyard.v1.ListenerFault.Kind
-	25, // 30: switchyard.v1.Question.diff_max_lag:type_name -> google.protobuf.Duration
-	23, // 31: switchyard.v1.Answer.kernel:type_name -> switchyard.v1.KernelReading
-	26, // 32: switchyard.v1.Answer.examination:type_name -> switchyard.v1.Examination
-	4,  // 33: switchyard.v1.Feed.Watch:input_type -> switchyard.v1.WatchRequest
-	5,  // 34: switchyard.v1.Feed.Watch:output_type -> switchyard.v1.WatchResponse
-	34, // [34:35] is the sub-list for method output_type
-	33, // [33:34] is the sub-list for method input_type
-	33, // [33:33] is the sub-list for extension type_name
-	33, // [33:33] is the sub-list for extension extendee
-	0,  // [0:33] is the sub-list for field type_name
+	17, // 28: switchyard.v1.Report.writes:type_name -> switchyard.v1.Write
+	2,  // 29: switchyard.v1.ServiceFault.kind:type_name -> switchyard.v1.ServiceFault.Kind
+	3,  // 30: switchyard.v1.ListenerFault.kind:type_name -> switchyard.v1.ListenerFault.Kind
+	26, // 31: switchyard.v1.Question.diff_max_lag:type_name -> google.protobuf.Duration
+	27, // 32: switchyard.v1.Question.probe:type_name -> switchyard.v1.ProbeRequest
+	24, // 33: switchyard.v1.Answer.kernel:type_name -> switchyard.v1.KernelReading
+	28, // 34: switchyard.v1.Answer.examination:type_name -> switchyard.v1.Examination
+	29, // 35: switchyard.v1.Answer.probe:type_name -> switchyard.v1.NodeProbe
+	4,  // 36: switchyard.v1.Feed.Watch:input_type -> switchyard.v1.WatchRequest
+	5,  // 37: switchyard.v1.Feed.Watch:output_type -> switchyard.v1.WatchResponse
+	37, // [37:38] is the sub-list for method output_type
+	36, // [36:37] is the sub-list for method input_type
+	36, // [36:36] is the sub-list for extension type_name
+	36, // [36:36] is the sub-list for extension extendee
+	0,  // [0:36] is the sub-list for field type_name
 }
 
 func init() { file_switchyard_v1_feed_proto_init() }
@@ -2087,6 +2190,7 @@ func file_switchyard_v1_feed_proto_init() {
 	if File_switchyard_v1_feed_proto != nil {
 		return
 	}
+	file_switchyard_v1_probe_proto_init()
 	file_switchyard_v1_records_proto_init()
 	file_switchyard_v1_survey_proto_init()
 	file_switchyard_v1_feed_proto_msgTypes[0].OneofWrappers = []any{
@@ -2102,7 +2206,7 @@ func file_switchyard_v1_feed_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_switchyard_v1_feed_proto_rawDesc), len(file_switchyard_v1_feed_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   20,
+			NumMessages:   21,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -103,7 +103,7 @@ const (
 	NodeState_NODE_STATE_STALE NodeState = 4
 	// It had an agent, whose stream has ended.
 	NodeState_NODE_STATE_DISCONNECTED NodeState = 5
-	// No agent has connected for it.
+	// No replica knows of an agent for it.
 	NodeState_NODE_STATE_NO_AGENT NodeState = 6
 	// Its agent follows the view and writes nothing.
 	NodeState_NODE_STATE_SHADOW NodeState = 7
@@ -669,6 +669,214 @@ func (x *FrontendView) GetAddress() string {
 	return ""
 }
 
+// Selects a page of the Services.
+type ListServicesRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Only those whose name or one of whose frontends contains this, and those that
+	// Explain would give for it as an address or as pod/NAME.
+	Search string `protobuf:"bytes,1,opt,name=search,proto3" json:"search,omitempty"`
+	// At most this many; 100 by default, and never more than 1,000.
+	PageSize uint32 `protobuf:"varint,2,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
+	// The next_page_token of the previous page.
+	PageToken     string `protobuf:"bytes,3,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListServicesRequest) Reset() {
+	*x = ListServicesRequest{}
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListServicesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListServicesRequest) ProtoMessage() {}
+
+func (x *ListServicesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListServicesRequest.ProtoReflect.Descriptor instead.
+func (*ListServicesRequest) Descriptor() ([]byte, []int) {
+	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *ListServicesRequest) GetSearch() string {
+	if x != nil {
+		return x.Search
+	}
+	return ""
+}
+
+func (x *ListServicesRequest) GetPageSize() uint32 {
+	if x != nil {
+		return x.PageSize
+	}
+	return 0
+}
+
+func (x *ListServicesRequest) GetPageToken() string {
+	if x != nil {
+		return x.PageToken
+	}
+	return ""
+}
+
+// A page of the Services.
+type ListServicesResponse struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Services []*ServiceSummary      `protobuf:"bytes,1,rep,name=services,proto3" json:"services,omitempty"`
+	// Empty on the last page.
+	NextPageToken string `protobuf:"bytes,2,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
+	// The Services that match, on all pages.
+	Total         uint32 `protobuf:"varint,3,opt,name=total,proto3" json:"total,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListServicesResponse) Reset() {
+	*x = ListServicesResponse{}
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListServicesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListServicesResponse) ProtoMessage() {}
+
+func (x *ListServicesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListServicesResponse.ProtoReflect.Descriptor instead.
+func (*ListServicesResponse) Descriptor() ([]byte, []int) {
+	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *ListServicesResponse) GetServices() []*ServiceSummary {
+	if x != nil {
+		return x.Services
+	}
+	return nil
+}
+
+func (x *ListServicesResponse) GetNextPageToken() string {
+	if x != nil {
+		return x.NextPageToken
+	}
+	return ""
+}
+
+func (x *ListServicesResponse) GetTotal() uint32 {
+	if x != nil {
+		return x.Total
+	}
+	return 0
+}
+
+// One Service, in brief.
+type ServiceSummary struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// namespace/name.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// At most four.
+	Frontends []*FrontendView `protobuf:"bytes,2,rep,name=frontends,proto3" json:"frontends,omitempty"`
+	// The endpoints in its slices, and those of them that are ready or held.
+	Endpoints     uint32 `protobuf:"varint,3,opt,name=endpoints,proto3" json:"endpoints,omitempty"`
+	Ready         uint32 `protobuf:"varint,4,opt,name=ready,proto3" json:"ready,omitempty"`
+	Problems      uint32 `protobuf:"varint,5,opt,name=problems,proto3" json:"problems,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ServiceSummary) Reset() {
+	*x = ServiceSummary{}
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ServiceSummary) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ServiceSummary) ProtoMessage() {}
+
+func (x *ServiceSummary) ProtoReflect() protoreflect.Message {
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ServiceSummary.ProtoReflect.Descriptor instead.
+func (*ServiceSummary) Descriptor() ([]byte, []int) {
+	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *ServiceSummary) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *ServiceSummary) GetFrontends() []*FrontendView {
+	if x != nil {
+		return x.Frontends
+	}
+	return nil
+}
+
+func (x *ServiceSummary) GetEndpoints() uint32 {
+	if x != nil {
+		return x.Endpoints
+	}
+	return 0
+}
+
+func (x *ServiceSummary) GetReady() uint32 {
+	if x != nil {
+		return x.Ready
+	}
+	return 0
+}
+
+func (x *ServiceSummary) GetProblems() uint32 {
+	if x != nil {
+		return x.Problems
+	}
+	return 0
+}
+
 // Selects a page of the fleet.
 type ListNodesRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -690,7 +898,7 @@ type ListNodesRequest struct {
 
 func (x *ListNodesRequest) Reset() {
 	*x = ListNodesRequest{}
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[6]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -702,7 +910,7 @@ func (x *ListNodesRequest) String() string {
 func (*ListNodesRequest) ProtoMessage() {}
 
 func (x *ListNodesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[6]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -715,7 +923,7 @@ func (x *ListNodesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListNodesRequest.ProtoReflect.Descriptor instead.
 func (*ListNodesRequest) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{6}
+	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ListNodesRequest) GetPageSize() uint32 {
@@ -776,7 +984,7 @@ type ListNodesResponse struct {
 
 func (x *ListNodesResponse) Reset() {
 	*x = ListNodesResponse{}
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[7]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -788,7 +996,7 @@ func (x *ListNodesResponse) String() string {
 func (*ListNodesResponse) ProtoMessage() {}
 
 func (x *ListNodesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[7]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -801,7 +1009,7 @@ func (x *ListNodesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListNodesResponse.ProtoReflect.Descriptor instead.
 func (*ListNodesResponse) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{7}
+	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ListNodesResponse) GetNodes() []*NodeStatus {
@@ -855,7 +1063,7 @@ type FleetSummary struct {
 
 func (x *FleetSummary) Reset() {
 	*x = FleetSummary{}
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[8]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -867,7 +1075,7 @@ func (x *FleetSummary) String() string {
 func (*FleetSummary) ProtoMessage() {}
 
 func (x *FleetSummary) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[8]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -880,7 +1088,7 @@ func (x *FleetSummary) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FleetSummary.ProtoReflect.Descriptor instead.
 func (*FleetSummary) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{8}
+	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *FleetSummary) GetNodes() uint32 {
@@ -975,7 +1183,7 @@ type Migration struct {
 
 func (x *Migration) Reset() {
 	*x = Migration{}
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[9]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -987,7 +1195,7 @@ func (x *Migration) String() string {
 func (*Migration) ProtoMessage() {}
 
 func (x *Migration) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[9]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1000,7 +1208,7 @@ func (x *Migration) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Migration.ProtoReflect.Descriptor instead.
 func (*Migration) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{9}
+	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Migration) GetWaiting() uint32 {
@@ -1050,7 +1258,7 @@ type ReplicaStatus struct {
 
 func (x *ReplicaStatus) Reset() {
 	*x = ReplicaStatus{}
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[10]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1062,7 +1270,7 @@ func (x *ReplicaStatus) String() string {
 func (*ReplicaStatus) ProtoMessage() {}
 
 func (x *ReplicaStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[10]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1075,7 +1283,7 @@ func (x *ReplicaStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReplicaStatus.ProtoReflect.Descriptor instead.
 func (*ReplicaStatus) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{10}
+	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ReplicaStatus) GetName() string {
@@ -1163,7 +1371,7 @@ type Propagation struct {
 
 func (x *Propagation) Reset() {
 	*x = Propagation{}
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[11]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1175,7 +1383,7 @@ func (x *Propagation) String() string {
 func (*Propagation) ProtoMessage() {}
 
 func (x *Propagation) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[11]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1188,7 +1396,7 @@ func (x *Propagation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Propagation.ProtoReflect.Descriptor instead.
 func (*Propagation) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{11}
+	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Propagation) GetStart() *timestamppb.Timestamp {
@@ -1237,7 +1445,7 @@ type WaitRequest struct {
 
 func (x *WaitRequest) Reset() {
 	*x = WaitRequest{}
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[12]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1249,7 +1457,7 @@ func (x *WaitRequest) String() string {
 func (*WaitRequest) ProtoMessage() {}
 
 func (x *WaitRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[12]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1262,7 +1470,7 @@ func (x *WaitRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WaitRequest.ProtoReflect.Descriptor instead.
 func (*WaitRequest) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{12}
+	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *WaitRequest) GetService() string {
@@ -1319,7 +1527,7 @@ type WaitResponse struct {
 
 func (x *WaitResponse) Reset() {
 	*x = WaitResponse{}
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[13]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1331,7 +1539,7 @@ func (x *WaitResponse) String() string {
 func (*WaitResponse) ProtoMessage() {}
 
 func (x *WaitResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[13]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1344,7 +1552,7 @@ func (x *WaitResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WaitResponse.ProtoReflect.Descriptor instead.
 func (*WaitResponse) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{13}
+	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *WaitResponse) GetDone() bool {
@@ -1421,7 +1629,7 @@ type Straggler struct {
 
 func (x *Straggler) Reset() {
 	*x = Straggler{}
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[14]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1433,7 +1641,7 @@ func (x *Straggler) String() string {
 func (*Straggler) ProtoMessage() {}
 
 func (x *Straggler) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[14]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1446,7 +1654,7 @@ func (x *Straggler) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Straggler.ProtoReflect.Descriptor instead.
 func (*Straggler) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{14}
+	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Straggler) GetNode() string {
@@ -1494,14 +1702,19 @@ type NodeStatus struct {
 	// The time since its agent was last heard from.
 	ReportAge *durationpb.Duration `protobuf:"bytes,16,opt,name=report_age,json=reportAge,proto3" json:"report_age,omitempty"`
 	// As of its last report.
-	Proxy         Proxy `protobuf:"varint,17,opt,name=proxy,proto3,enum=switchyard.v1.Proxy" json:"proxy,omitempty"`
+	Proxy Proxy `protobuf:"varint,17,opt,name=proxy,proto3,enum=switchyard.v1.Proxy" json:"proxy,omitempty"`
+	// It has confirmed every change that its replica published longer ago than this.
+	// Absent if no confirmation is on record.
+	ConfirmedAge *durationpb.Duration `protobuf:"bytes,18,opt,name=confirmed_age,json=confirmedAge,proto3" json:"confirmed_age,omitempty"`
+	// Its agent had fallen silent before its stream ended.
+	TimedOut      bool `protobuf:"varint,19,opt,name=timed_out,json=timedOut,proto3" json:"timed_out,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *NodeStatus) Reset() {
 	*x = NodeStatus{}
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[15]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1513,7 +1726,7 @@ func (x *NodeStatus) String() string {
 func (*NodeStatus) ProtoMessage() {}
 
 func (x *NodeStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_switchyard_v1_inspect_proto_msgTypes[15]
+	mi := &file_switchyard_v1_inspect_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1526,7 +1739,7 @@ func (x *NodeStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeStatus.ProtoReflect.Descriptor instead.
 func (*NodeStatus) Descriptor() ([]byte, []int) {
-	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{15}
+	return file_switchyard_v1_inspect_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *NodeStatus) GetName() string {
@@ -1648,11 +1861,25 @@ func (x *NodeStatus) GetProxy() Proxy {
 	return Proxy_PROXY_UNSPECIFIED
 }
 
+func (x *NodeStatus) GetConfirmedAge() *durationpb.Duration {
+	if x != nil {
+		return x.ConfirmedAge
+	}
+	return nil
+}
+
+func (x *NodeStatus) GetTimedOut() bool {
+	if x != nil {
+		return x.TimedOut
+	}
+	return false
+}
+
 var File_switchyard_v1_inspect_proto protoreflect.FileDescriptor
 
 const file_switchyard_v1_inspect_proto_rawDesc = "" +
 	"\n" +
-	"\x1bswitchyard/v1/inspect.proto\x12\rswitchyard.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bswitchyard/v1/explain.proto\x1a\x18switchyard/v1/feed.proto\x1a\x19switchyard/v1/guard.proto\x1a\x1bswitchyard/v1/records.proto\x1a\x1aswitchyard/v1/survey.proto\"`\n" +
+	"\x1bswitchyard/v1/inspect.proto\x12\rswitchyard.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bswitchyard/v1/explain.proto\x1a\x18switchyard/v1/feed.proto\x1a\x19switchyard/v1/guard.proto\x1a\x1bswitchyard/v1/history.proto\x1a\x19switchyard/v1/probe.proto\x1a\x1bswitchyard/v1/records.proto\x1a\x1aswitchyard/v1/survey.proto\"`\n" +
 	"\x12GetSnapshotRequest\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x1c\n" +
 	"\tnamespace\x18\x02 \x01(\tR\tnamespace\x12\x18\n" +
@@ -1697,7 +1924,22 @@ const file_switchyard_v1_inspect_proto_rawDesc = "" +
 	"\x0flocal_endpoints\x18\x06 \x03(\tR\x0elocalEndpoints\"<\n" +
 	"\fFrontendView\x12\x12\n" +
 	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x18\n" +
-	"\aaddress\x18\x02 \x01(\tR\aaddress\"\xcd\x01\n" +
+	"\aaddress\x18\x02 \x01(\tR\aaddress\"i\n" +
+	"\x13ListServicesRequest\x12\x16\n" +
+	"\x06search\x18\x01 \x01(\tR\x06search\x12\x1b\n" +
+	"\tpage_size\x18\x02 \x01(\rR\bpageSize\x12\x1d\n" +
+	"\n" +
+	"page_token\x18\x03 \x01(\tR\tpageToken\"\x8f\x01\n" +
+	"\x14ListServicesResponse\x129\n" +
+	"\bservices\x18\x01 \x03(\v2\x1d.switchyard.v1.ServiceSummaryR\bservices\x12&\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\x12\x14\n" +
+	"\x05total\x18\x03 \x01(\rR\x05total\"\xaf\x01\n" +
+	"\x0eServiceSummary\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x129\n" +
+	"\tfrontends\x18\x02 \x03(\v2\x1b.switchyard.v1.FrontendViewR\tfrontends\x12\x1c\n" +
+	"\tendpoints\x18\x03 \x01(\rR\tendpoints\x12\x14\n" +
+	"\x05ready\x18\x04 \x01(\rR\x05ready\x12\x1a\n" +
+	"\bproblems\x18\x05 \x01(\rR\bproblems\"\xcd\x01\n" +
 	"\x10ListNodesRequest\x12\x1b\n" +
 	"\tpage_size\x18\x01 \x01(\rR\bpageSize\x12\x1d\n" +
 	"\n" +
@@ -1765,7 +2007,7 @@ const file_switchyard_v1_inspect_proto_rawDesc = "" +
 	"\x04hold\x18\t \x01(\v2\x13.switchyard.v1.HoldR\x04hold\"7\n" +
 	"\tStraggler\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x16\n" +
-	"\x06reason\x18\x02 \x01(\tR\x06reason\"\x91\x05\n" +
+	"\x06reason\x18\x02 \x01(\tR\x06reason\"\xee\x05\n" +
 	"\n" +
 	"NodeStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12.\n" +
@@ -1788,7 +2030,9 @@ const file_switchyard_v1_inspect_proto_rawDesc = "" +
 	"sent_bytes\x18\x0f \x01(\x04R\tsentBytes\x128\n" +
 	"\n" +
 	"report_age\x18\x10 \x01(\v2\x19.google.protobuf.DurationR\treportAge\x12*\n" +
-	"\x05proxy\x18\x11 \x01(\x0e2\x14.switchyard.v1.ProxyR\x05proxy*\xb8\x01\n" +
+	"\x05proxy\x18\x11 \x01(\x0e2\x14.switchyard.v1.ProxyR\x05proxy\x12>\n" +
+	"\rconfirmed_age\x18\x12 \x01(\v2\x19.google.protobuf.DurationR\fconfirmedAge\x12\x1b\n" +
+	"\ttimed_out\x18\x13 \x01(\bR\btimedOut*\xb8\x01\n" +
 	"\fReplicaState\x12\x1d\n" +
 	"\x19REPLICA_STATE_UNSPECIFIED\x10\x00\x12\x19\n" +
 	"\x15REPLICA_STATE_SERVING\x10\x01\x12\x1b\n" +
@@ -1804,11 +2048,14 @@ const file_switchyard_v1_inspect_proto_rawDesc = "" +
 	"\x10NODE_STATE_STALE\x10\x04\x12\x1b\n" +
 	"\x17NODE_STATE_DISCONNECTED\x10\x05\x12\x17\n" +
 	"\x13NODE_STATE_NO_AGENT\x10\x06\x12\x15\n" +
-	"\x11NODE_STATE_SHADOW\x10\a2\xc1\x03\n" +
+	"\x11NODE_STATE_SHADOW\x10\a2\xa8\x05\n" +
 	"\aInspect\x12V\n" +
 	"\vGetSnapshot\x12!.switchyard.v1.GetSnapshotRequest\x1a\".switchyard.v1.GetSnapshotResponse0\x01\x12N\n" +
 	"\tListNodes\x12\x1f.switchyard.v1.ListNodesRequest\x1a .switchyard.v1.ListNodesResponse\x12H\n" +
-	"\aExplain\x12\x1d.switchyard.v1.ExplainRequest\x1a\x1e.switchyard.v1.ExplainResponse\x12?\n" +
+	"\aExplain\x12\x1d.switchyard.v1.ExplainRequest\x1a\x1e.switchyard.v1.ExplainResponse\x12B\n" +
+	"\x05Probe\x12\x1b.switchyard.v1.ProbeRequest\x1a\x1c.switchyard.v1.ProbeResponse\x12H\n" +
+	"\aHistory\x12\x1d.switchyard.v1.HistoryRequest\x1a\x1e.switchyard.v1.HistoryResponse\x12W\n" +
+	"\fListServices\x12\".switchyard.v1.ListServicesRequest\x1a#.switchyard.v1.ListServicesResponse\x12?\n" +
 	"\x04Wait\x12\x1a.switchyard.v1.WaitRequest\x1a\x1b.switchyard.v1.WaitResponse\x12B\n" +
 	"\x05Check\x12\x1b.switchyard.v1.CheckRequest\x1a\x1c.switchyard.v1.CheckResponse\x12?\n" +
 	"\x04Diff\x12\x1a.switchyard.v1.DiffRequest\x1a\x1b.switchyard.v1.DiffResponseBIZGgithub.com/switchyard-proxy/switchyard/proto/switchyard/v1;switchyardv1b\x06proto3"
@@ -1826,7 +2073,7 @@ func file_switchyard_v1_inspect_proto_rawDescGZIP() []byte {
 }
 
 var file_switchyard_v1_inspect_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_switchyard_v1_inspect_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_switchyard_v1_inspect_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
 var file_switchyard_v1_inspect_proto_goTypes = []any{
 	(ReplicaState)(0),             // 0: switchyard.v1.ReplicaState
 	(NodeState)(0),                // 1: switchyard.v1.NodeState
@@ -1836,82 +2083,98 @@ var file_switchyard_v1_inspect_proto_goTypes = []any{
 	(*ServiceView)(nil),           // 5: switchyard.v1.ServiceView
 	(*PortView)(nil),              // 6: switchyard.v1.PortView
 	(*FrontendView)(nil),          // 7: switchyard.v1.FrontendView
-	(*ListNodesRequest)(nil),      // 8: switchyard.v1.ListNodesRequest
-	(*ListNodesResponse)(nil),     // 9: switchyard.v1.ListNodesResponse
-	(*FleetSummary)(nil),          // 10: switchyard.v1.FleetSummary
-	(*Migration)(nil),             // 11: switchyard.v1.Migration
-	(*ReplicaStatus)(nil),         // 12: switchyard.v1.ReplicaStatus
-	(*Propagation)(nil),           // 13: switchyard.v1.Propagation
-	(*WaitRequest)(nil),           // 14: switchyard.v1.WaitRequest
-	(*WaitResponse)(nil),          // 15: switchyard.v1.WaitResponse
-	(*Straggler)(nil),             // 16: switchyard.v1.Straggler
-	(*NodeStatus)(nil),            // 17: switchyard.v1.NodeStatus
-	(*Versions)(nil),              // 18: switchyard.v1.Versions
-	(*durationpb.Duration)(nil),   // 19: google.protobuf.Duration
-	(Protocol)(0),                 // 20: switchyard.v1.Protocol
-	(Layer)(0),                    // 21: switchyard.v1.Layer
-	(*GuardStatus)(nil),           // 22: switchyard.v1.GuardStatus
-	(*timestamppb.Timestamp)(nil), // 23: google.protobuf.Timestamp
-	(*Hold)(nil),                  // 24: switchyard.v1.Hold
-	(*ServiceFault)(nil),          // 25: switchyard.v1.ServiceFault
-	(Proxy)(0),                    // 26: switchyard.v1.Proxy
-	(*ExplainRequest)(nil),        // 27: switchyard.v1.ExplainRequest
-	(*CheckRequest)(nil),          // 28: switchyard.v1.CheckRequest
-	(*DiffRequest)(nil),           // 29: switchyard.v1.DiffRequest
-	(*ExplainResponse)(nil),       // 30: switchyard.v1.ExplainResponse
-	(*CheckResponse)(nil),         // 31: switchyard.v1.CheckResponse
-	(*DiffResponse)(nil),          // 32: switchyard.v1.DiffResponse
+	(*ListServicesRequest)(nil),   // 8: switchyard.v1.ListServicesRequest
+	(*ListServicesResponse)(nil),  // 9: switchyard.v1.ListServicesResponse
+	(*ServiceSummary)(nil),        // 10: switchyard.v1.ServiceSummary
+	(*ListNodesRequest)(nil),      // 11: switchyard.v1.ListNodesRequest
+	(*ListNodesResponse)(nil),     // 12: switchyard.v1.ListNodesResponse
+	(*FleetSummary)(nil),          // 13: switchyard.v1.FleetSummary
+	(*Migration)(nil),             // 14: switchyard.v1.Migration
+	(*ReplicaStatus)(nil),         // 15: switchyard.v1.ReplicaStatus
+	(*Propagation)(nil),           // 16: switchyard.v1.Propagation
+	(*WaitRequest)(nil),           // 17: switchyard.v1.WaitRequest
+	(*WaitResponse)(nil),          // 18: switchyard.v1.WaitResponse
+	(*Straggler)(nil),             // 19: switchyard.v1.Straggler
+	(*NodeStatus)(nil),            // 20: switchyard.v1.NodeStatus
+	(*Versions)(nil),              // 21: switchyard.v1.Versions
+	(*durationpb.Duration)(nil),   // 22: google.protobuf.Duration
+	(Protocol)(0),                 // 23: switchyard.v1.Protocol
+	(Layer)(0),                    // 24: switchyard.v1.Layer
+	(*GuardStatus)(nil),           // 25: switchyard.v1.GuardStatus
+	(*timestamppb.Timestamp)(nil), // 26: google.protobuf.Timestamp
+	(*Hold)(nil),                  // 27: switchyard.v1.Hold
+	(*ServiceFault)(nil),          // 28: switchyard.v1.ServiceFault
+	(Proxy)(0),                    // 29: switchyard.v1.Proxy
+	(*ExplainRequest)(nil),        // 30: switchyard.v1.ExplainRequest
+	(*ProbeRequest)(nil),          // 31: switchyard.v1.ProbeRequest
+	(*HistoryRequest)(nil),        // 32: switchyard.v1.HistoryRequest
+	(*CheckRequest)(nil),          // 33: switchyard.v1.CheckRequest
+	(*DiffRequest)(nil),           // 34: switchyard.v1.DiffRequest
+	(*ExplainResponse)(nil),       // 35: switchyard.v1.ExplainResponse
+	(*ProbeResponse)(nil),         // 36: switchyard.v1.ProbeResponse
+	(*HistoryResponse)(nil),       // 37: switchyard.v1.HistoryResponse
+	(*CheckResponse)(nil),         // 38: switchyard.v1.CheckResponse
+	(*DiffResponse)(nil),          // 39: switchyard.v1.DiffResponse
 }
 var file_switchyard_v1_inspect_proto_depIdxs = []int32{
 	4,  // 0: switchyard.v1.GetSnapshotResponse.summary:type_name -> switchyard.v1.SnapshotSummary
 	5,  // 1: switchyard.v1.GetSnapshotResponse.services:type_name -> switchyard.v1.ServiceView
-	18, // 2: switchyard.v1.SnapshotSummary.versions:type_name -> switchyard.v1.Versions
-	19, // 3: switchyard.v1.ServiceView.affinity:type_name -> google.protobuf.Duration
+	21, // 2: switchyard.v1.SnapshotSummary.versions:type_name -> switchyard.v1.Versions
+	22, // 3: switchyard.v1.ServiceView.affinity:type_name -> google.protobuf.Duration
 	6,  // 4: switchyard.v1.ServiceView.ports:type_name -> switchyard.v1.PortView
-	20, // 5: switchyard.v1.PortView.protocol:type_name -> switchyard.v1.Protocol
+	23, // 5: switchyard.v1.PortView.protocol:type_name -> switchyard.v1.Protocol
 	7,  // 6: switchyard.v1.PortView.frontends:type_name -> switchyard.v1.FrontendView
-	21, // 7: switchyard.v1.PortView.selected_by:type_name -> switchyard.v1.Layer
-	1,  // 8: switchyard.v1.ListNodesRequest.states:type_name -> switchyard.v1.NodeState
-	17, // 9: switchyard.v1.ListNodesResponse.nodes:type_name -> switchyard.v1.NodeStatus
-	10, // 10: switchyard.v1.ListNodesResponse.summary:type_name -> switchyard.v1.FleetSummary
-	12, // 11: switchyard.v1.ListNodesResponse.replicas:type_name -> switchyard.v1.ReplicaStatus
-	19, // 12: switchyard.v1.FleetSummary.max_lag:type_name -> google.protobuf.Duration
-	11, // 13: switchyard.v1.FleetSummary.migration:type_name -> switchyard.v1.Migration
-	22, // 14: switchyard.v1.FleetSummary.guard:type_name -> switchyard.v1.GuardStatus
-	0,  // 15: switchyard.v1.ReplicaStatus.state:type_name -> switchyard.v1.ReplicaState
-	19, // 16: switchyard.v1.ReplicaStatus.contact_age:type_name -> google.protobuf.Duration
-	13, // 17: switchyard.v1.ReplicaStatus.propagation:type_name -> switchyard.v1.Propagation
-	22, // 18: switchyard.v1.ReplicaStatus.guard:type_name -> switchyard.v1.GuardStatus
-	23, // 19: switchyard.v1.Propagation.start:type_name -> google.protobuf.Timestamp
-	19, // 20: switchyard.v1.Propagation.p50:type_name -> google.protobuf.Duration
-	19, // 21: switchyard.v1.Propagation.p99:type_name -> google.protobuf.Duration
-	19, // 22: switchyard.v1.WaitRequest.timeout:type_name -> google.protobuf.Duration
-	16, // 23: switchyard.v1.WaitResponse.stragglers:type_name -> switchyard.v1.Straggler
-	24, // 24: switchyard.v1.WaitResponse.hold:type_name -> switchyard.v1.Hold
-	1,  // 25: switchyard.v1.NodeStatus.state:type_name -> switchyard.v1.NodeState
-	23, // 26: switchyard.v1.NodeStatus.last_sync:type_name -> google.protobuf.Timestamp
-	19, // 27: switchyard.v1.NodeStatus.last_sync_duration:type_name -> google.protobuf.Duration
-	19, // 28: switchyard.v1.NodeStatus.lag:type_name -> google.protobuf.Duration
-	25, // 29: switchyard.v1.NodeStatus.faults:type_name -> switchyard.v1.ServiceFault
-	19, // 30: switchyard.v1.NodeStatus.report_age:type_name -> google.protobuf.Duration
-	26, // 31: switchyard.v1.NodeStatus.proxy:type_name -> switchyard.v1.Proxy
-	2,  // 32: switchyard.v1.Inspect.GetSnapshot:input_type -> switchyard.v1.GetSnapshotRequest
-	8,  // 33: switchyard.v1.Inspect.ListNodes:input_type -> switchyard.v1.ListNodesRequest
-	27, // 34: switchyard.v1.Inspect.Explain:input_type -> switchyard.v1.ExplainRequest
-	14, // 35: switchyard.v1.Inspect.Wait:input_type -> switchyard.v1.WaitRequest
-	28, // 36: switchyard.v1.Inspect.Check:input_type -> switchyard.v1.CheckRequest
-	29, // 37: switchyard.v1.Inspect.Diff:input_type -> switchyard.v1.DiffRequest
-	3,  // 38: switchyard.v1.Inspect.GetSnapshot:output_type -> switchyard.v1.GetSnapshotResponse
-	9,  // 39: switchyard.v1.Inspect.ListNodes:output_type -> switchyard.v1.ListNodesResponse
-	30, // 40: switchyard.v1.Inspect.Explain:output_type -> switchyard.v1.ExplainResponse
-	15, // 41: switchyard.v1.Inspect.Wait:output_type -> switchyard.v1.WaitResponse
-	31, // 42: switchyard.v1.Inspect.Check:output_type -> switchyard.v1.CheckResponse
-	32, // 43: switchyard.v1.Inspect.Diff:output_type -> switchyard.v1.DiffResponse
-	38, // [38:44] is the sub-list for method output_type
-	32, // [32:38] is the sub-list for method input_type
-	32, // [32:32] is the sub-list for extension type_name
-	32, // [32:32] is the sub-list for extension extendee
-	0,  // [0:32] is the sub-list for field type_name
+	24, // 7: switchyard.v1.PortView.selected_by:type_name -> switchyard.v1.Layer
+	10, // 8: switchyard.v1.ListServicesResponse.services:type_name -> switchyard.v1.ServiceSummary
+	7,  // 9: switchyard.v1.ServiceSummary.frontends:type_name -> switchyard.v1.FrontendView
+	1,  // 10: switchyard.v1.ListNodesRequest.states:type_name -> switchyard.v1.NodeState
+	20, // 11: switchyard.v1.ListNodesResponse.nodes:type_name -> switchyard.v1.NodeStatus
+	13, // 12: switchyard.v1.ListNodesResponse.summary:type_name -> switchyard.v1.FleetSummary
+	15, // 13: switchyard.v1.ListNodesResponse.replicas:type_name -> switchyard.v1.ReplicaStatus
+	22, // 14: switchyard.v1.FleetSummary.max_lag:type_name -> google.protobuf.Duration
+	14, // 15: switchyard.v1.FleetSummary.migration:type_name -> switchyard.v1.Migration
+	25, // 16: switchyard.v1.FleetSummary.guard:type_name -> switchyard.v1.GuardStatus
+	0,  // 17: switchyard.v1.ReplicaStatus.state:type_name -> switchyard.v1.ReplicaState
+	22, // 18: switchyard.v1.ReplicaStatus.contact_age:type_name -> google.protobuf.Duration
+	16, // 19: switchyard.v1.ReplicaStatus.propagation:type_name -> switchyard.v1.Propagation
+	25, // 20: switchyard.v1.ReplicaStatus.guard:type_name -> switchyard.v1.GuardStatus
+	26, // 21: switchyard.v1.Propagation.start:type_name -> google.protobuf.Timestamp
+	22, // 22: switchyard.v1.Propagation.p50:type_name -> google.protobuf.Duration
+	22, // 23: switchyard.v1.Propagation.p99:type_name -> google.protobuf.Duration
+	22, // 24: switchyard.v1.WaitRequest.timeout:type_name -> google.protobuf.Duration
+	19, // 25: switchyard.v1.WaitResponse.stragglers:type_name -> switchyard.v1.Straggler
+	27, // 26: switchyard.v1.WaitResponse.hold:type_name -> switchyard.v1.Hold
+	1,  // 27: switchyard.v1.NodeStatus.state:type_name -> switchyard.v1.NodeState
+	26, // 28: switchyard.v1.NodeStatus.last_sync:type_name -> google.protobuf.Timestamp
+	22, // 29: switchyard.v1.NodeStatus.last_sync_duration:type_name -> google.protobuf.Duration
+	22, // 30: switchyard.v1.NodeStatus.lag:type_name -> google.protobuf.Duration
+	28, // 31: switchyard.v1.NodeStatus.faults:type_name -> switchyard.v1.ServiceFault
+	22, // 32: switchyard.v1.NodeStatus.report_age:type_name -> google.protobuf.Duration
+	29, // 33: switchyard.v1.NodeStatus.proxy:type_name -> switchyard.v1.Proxy
+	22, // 34: switchyard.v1.NodeStatus.confirmed_age:type_name -> google.protobuf.Duration
+	2,  // 35: switchyard.v1.Inspect.GetSnapshot:input_type -> switchyard.v1.GetSnapshotRequest
+	11, // 36: switchyard.v1.Inspect.ListNodes:input_type -> switchyard.v1.ListNodesRequest
+	30, // 37: switchyard.v1.Inspect.Explain:input_type -> switchyard.v1.ExplainRequest
+	31, // 38: switchyard.v1.Inspect.Probe:input_type -> switchyard.v1.ProbeRequest
+	32, // 39: switchyard.v1.Inspect.History:input_type -> switchyard.v1.HistoryRequest
+	8,  // 40: switchyard.v1.Inspect.ListServices:input_type -> switchyard.v1.ListServicesRequest
+	17, // 41: switchyard.v1.Inspect.Wait:input_type -> switchyard.v1.WaitRequest
+	33, // 42: switchyard.v1.Inspect.Check:input_type -> switchyard.v1.CheckRequest
+	34, // 43: switchyard.v1.Inspect.Diff:input_type -> switchyard.v1.DiffRequest
+	3,  // 44: switchyard.v1.Inspect.GetSnapshot:output_type -> switchyard.v1.GetSnapshotResponse
+	12, // 45: switchyard.v1.Inspect.ListNodes:output_type -> switchyard.v1.ListNodesResponse
+	35, // 46: switchyard.v1.Inspect.Explain:output_type -> switchyard.v1.ExplainResponse
+	36, // 47: switchyard.v1.Inspect.Probe:output_type -> switchyard.v1.ProbeResponse
+	37, // 48: switchyard.v1.Inspect.History:output_type -> switchyard.v1.HistoryResponse
+	9,  // 49: switchyard.v1.Inspect.ListServices:output_type -> switchyard.v1.ListServicesResponse
+	18, // 50: switchyard.v1.Inspect.Wait:output_type -> switchyard.v1.WaitResponse
+	38, // 51: switchyard.v1.Inspect.Check:output_type -> switchyard.v1.CheckResponse
+	39, // 52: switchyard.v1.Inspect.Diff:output_type -> switchyard.v1.DiffResponse
+	44, // [44:53] is the sub-list for method output_type
+	35, // [35:44] is the sub-list for method input_type
+	35, // [35:35] is the sub-list for extension type_name
+	35, // [35:35] is the sub-list for extension extendee
+	0,  // [0:35] is the sub-list for field type_name
 }
 
 func init() { file_switchyard_v1_inspect_proto_init() }
@@ -1922,6 +2185,8 @@ func file_switchyard_v1_inspect_proto_init() {
 	file_switchyard_v1_explain_proto_init()
 	file_switchyard_v1_feed_proto_init()
 	file_switchyard_v1_guard_proto_init()
+	file_switchyard_v1_history_proto_init()
+	file_switchyard_v1_probe_proto_init()
 	file_switchyard_v1_records_proto_init()
 	file_switchyard_v1_survey_proto_init()
 	type x struct{}
@@ -1930,7 +2195,7 @@ func file_switchyard_v1_inspect_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_switchyard_v1_inspect_proto_rawDesc), len(file_switchyard_v1_inspect_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   16,
+			NumMessages:   19,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

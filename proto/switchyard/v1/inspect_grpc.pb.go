@@ -19,12 +19,15 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	Inspect_GetSnapshot_FullMethodName = "/switchyard.v1.Inspect/GetSnapshot"
-	Inspect_ListNodes_FullMethodName   = "/switchyard.v1.Inspect/ListNodes"
-	Inspect_Explain_FullMethodName     = "/switchyard.v1.Inspect/Explain"
-	Inspect_Wait_FullMethodName        = "/switchyard.v1.Inspect/Wait"
-	Inspect_Check_FullMethodName       = "/switchyard.v1.Inspect/Check"
-	Inspect_Diff_FullMethodName        = "/switchyard.v1.Inspect/Diff"
+	Inspect_GetSnapshot_FullMethodName  = "/switchyard.v1.Inspect/GetSnapshot"
+	Inspect_ListNodes_FullMethodName    = "/switchyard.v1.Inspect/ListNodes"
+	Inspect_Explain_FullMethodName      = "/switchyard.v1.Inspect/Explain"
+	Inspect_Probe_FullMethodName        = "/switchyard.v1.Inspect/Probe"
+	Inspect_History_FullMethodName      = "/switchyard.v1.Inspect/History"
+	Inspect_ListServices_FullMethodName = "/switchyard.v1.Inspect/ListServices"
+	Inspect_Wait_FullMethodName         = "/switchyard.v1.Inspect/Wait"
+	Inspect_Check_FullMethodName        = "/switchyard.v1.Inspect/Check"
+	Inspect_Diff_FullMethodName         = "/switchyard.v1.Inspect/Diff"
 )
 
 // InspectClient is the client API for Inspect service.
@@ -43,8 +46,17 @@ type InspectClient interface {
 	//	grpcurl HOST:10280 switchyard.v1.Inspect/ListNodes
 	ListNodes(ctx context.Context, in *ListNodesRequest, opts ...grpc.CallOption) (*ListNodesResponse, error)
 	// Explain says what one node does with a Service's traffic and why, and has
-	// the node read its kernel back to see that it agrees.
+	// the node read its kernel back to see that it agrees. With no node, it answers
+	// for the fleet.
 	Explain(ctx context.Context, in *ExplainRequest, opts ...grpc.CallOption) (*ExplainResponse, error)
+	// Probe has agents open TCP connections to a Service. It needs a permission of its own.
+	Probe(ctx context.Context, in *ProbeRequest, opts ...grpc.CallOption) (*ProbeResponse, error)
+	// History says what has changed, and when it reached the nodes of the whole fleet.
+	//
+	//	grpcurl -d '{"service": "default/web", "since": "600s"}' HOST:10280 switchyard.v1.Inspect/History
+	History(ctx context.Context, in *HistoryRequest, opts ...grpc.CallOption) (*HistoryResponse, error)
+	// ListServices finds Services by name or by any address, sorted by name.
+	ListServices(ctx context.Context, in *ListServicesRequest, opts ...grpc.CallOption) (*ListServicesResponse, error)
 	// Wait returns when a Service and its slices, as they stand at the time of the
 	// call, are in the kernel of every node that should have an agent. Given an
 	// endpoint, it returns when no node would pick that IP for a new connection.
@@ -106,6 +118,36 @@ func (c *inspectClient) Explain(ctx context.Context, in *ExplainRequest, opts ..
 	return out, nil
 }
 
+func (c *inspectClient) Probe(ctx context.Context, in *ProbeRequest, opts ...grpc.CallOption) (*ProbeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ProbeResponse)
+	err := c.cc.Invoke(ctx, Inspect_Probe_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *inspectClient) History(ctx context.Context, in *HistoryRequest, opts ...grpc.CallOption) (*HistoryResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(HistoryResponse)
+	err := c.cc.Invoke(ctx, Inspect_History_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *inspectClient) ListServices(ctx context.Context, in *ListServicesRequest, opts ...grpc.CallOption) (*ListServicesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListServicesResponse)
+	err := c.cc.Invoke(ctx, Inspect_ListServices_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *inspectClient) Wait(ctx context.Context, in *WaitRequest, opts ...grpc.CallOption) (*WaitResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(WaitResponse)
@@ -152,8 +194,17 @@ type InspectServer interface {
 	//	grpcurl HOST:10280 switchyard.v1.Inspect/ListNodes
 	ListNodes(context.Context, *ListNodesRequest) (*ListNodesResponse, error)
 	// Explain says what one node does with a Service's traffic and why, and has
-	// the node read its kernel back to see that it agrees.
+	// the node read its kernel back to see that it agrees. With no node, it answers
+	// for the fleet.
 	Explain(context.Context, *ExplainRequest) (*ExplainResponse, error)
+	// Probe has agents open TCP connections to a Service. It needs a permission of its own.
+	Probe(context.Context, *ProbeRequest) (*ProbeResponse, error)
+	// History says what has changed, and when it reached the nodes of the whole fleet.
+	//
+	//	grpcurl -d '{"service": "default/web", "since": "600s"}' HOST:10280 switchyard.v1.Inspect/History
+	History(context.Context, *HistoryRequest) (*HistoryResponse, error)
+	// ListServices finds Services by name or by any address, sorted by name.
+	ListServices(context.Context, *ListServicesRequest) (*ListServicesResponse, error)
 	// Wait returns when a Service and its slices, as they stand at the time of the
 	// call, are in the kernel of every node that should have an agent. Given an
 	// endpoint, it returns when no node would pick that IP for a new connection.
@@ -184,6 +235,15 @@ func (UnimplementedInspectServer) ListNodes(context.Context, *ListNodesRequest) 
 }
 func (UnimplementedInspectServer) Explain(context.Context, *ExplainRequest) (*ExplainResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Explain not implemented")
+}
+func (UnimplementedInspectServer) Probe(context.Context, *ProbeRequest) (*ProbeResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Probe not implemented")
+}
+func (UnimplementedInspectServer) History(context.Context, *HistoryRequest) (*HistoryResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method History not implemented")
+}
+func (UnimplementedInspectServer) ListServices(context.Context, *ListServicesRequest) (*ListServicesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListServices not implemented")
 }
 func (UnimplementedInspectServer) Wait(context.Context, *WaitRequest) (*WaitResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Wait not implemented")
@@ -262,6 +322,60 @@ func _Inspect_Explain_Handler(srv interface{}, ctx context.Context, dec func(int
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Inspect_Probe_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ProbeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InspectServer).Probe(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Inspect_Probe_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InspectServer).Probe(ctx, req.(*ProbeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Inspect_History_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(HistoryRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InspectServer).History(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Inspect_History_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InspectServer).History(ctx, req.(*HistoryRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Inspect_ListServices_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListServicesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InspectServer).ListServices(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Inspect_ListServices_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InspectServer).ListServices(ctx, req.(*ListServicesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Inspect_Wait_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(WaitRequest)
 	if err := dec(in); err != nil {
@@ -330,6 +444,18 @@ var Inspect_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Explain",
 			Handler:    _Inspect_Explain_Handler,
+		},
+		{
+			MethodName: "Probe",
+			Handler:    _Inspect_Probe_Handler,
+		},
+		{
+			MethodName: "History",
+			Handler:    _Inspect_History_Handler,
+		},
+		{
+			MethodName: "ListServices",
+			Handler:    _Inspect_ListServices_Handler,
 		},
 		{
 			MethodName: "Wait",

@@ -9,6 +9,7 @@ package switchyardv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -811,11 +812,332 @@ func (x *ListHoldsResponse) GetSlices() []*HeldSlice {
 	return nil
 }
 
+// Selects entries.
+type ListHistoryRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Filter        *HistoryRequest        `protobuf:"bytes,1,opt,name=filter,proto3" json:"filter,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListHistoryRequest) Reset() {
+	*x = ListHistoryRequest{}
+	mi := &file_switchyard_v1_peer_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListHistoryRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListHistoryRequest) ProtoMessage() {}
+
+func (x *ListHistoryRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_switchyard_v1_peer_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListHistoryRequest.ProtoReflect.Descriptor instead.
+func (*ListHistoryRequest) Descriptor() ([]byte, []int) {
+	return file_switchyard_v1_peer_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *ListHistoryRequest) GetFilter() *HistoryRequest {
+	if x != nil {
+		return x.Filter
+	}
+	return nil
+}
+
+// One replica's entries.
+type ListHistoryResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	History       *HistoryResponse       `protobuf:"bytes,1,opt,name=history,proto3" json:"history,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListHistoryResponse) Reset() {
+	*x = ListHistoryResponse{}
+	mi := &file_switchyard_v1_peer_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListHistoryResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListHistoryResponse) ProtoMessage() {}
+
+func (x *ListHistoryResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_switchyard_v1_peer_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListHistoryResponse.ProtoReflect.Descriptor instead.
+func (*ListHistoryResponse) Descriptor() ([]byte, []int) {
+	return file_switchyard_v1_peer_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *ListHistoryResponse) GetHistory() *HistoryResponse {
+	if x != nil {
+		return x.History
+	}
+	return nil
+}
+
+// Names changes.
+type CountArrivalsRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Changes []*ChangeKey           `protobuf:"bytes,1,rep,name=changes,proto3" json:"changes,omitempty"`
+	// This node is named first among those that have not confirmed.
+	Node          string `protobuf:"bytes,2,opt,name=node,proto3" json:"node,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CountArrivalsRequest) Reset() {
+	*x = CountArrivalsRequest{}
+	mi := &file_switchyard_v1_peer_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CountArrivalsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CountArrivalsRequest) ProtoMessage() {}
+
+func (x *CountArrivalsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_switchyard_v1_peer_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CountArrivalsRequest.ProtoReflect.Descriptor instead.
+func (*CountArrivalsRequest) Descriptor() ([]byte, []int) {
+	return file_switchyard_v1_peer_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *CountArrivalsRequest) GetChanges() []*ChangeKey {
+	if x != nil {
+		return x.Changes
+	}
+	return nil
+}
+
+func (x *CountArrivalsRequest) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+// A change as another replica saw it.
+type ChangeKey struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Service       string                 `protobuf:"bytes,1,opt,name=service,proto3" json:"service,omitempty"`
+	Digest        uint64                 `protobuf:"fixed64,2,opt,name=digest,proto3" json:"digest,omitempty"`
+	Age           *durationpb.Duration   `protobuf:"bytes,3,opt,name=age,proto3" json:"age,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ChangeKey) Reset() {
+	*x = ChangeKey{}
+	mi := &file_switchyard_v1_peer_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ChangeKey) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ChangeKey) ProtoMessage() {}
+
+func (x *ChangeKey) ProtoReflect() protoreflect.Message {
+	mi := &file_switchyard_v1_peer_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ChangeKey.ProtoReflect.Descriptor instead.
+func (*ChangeKey) Descriptor() ([]byte, []int) {
+	return file_switchyard_v1_peer_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *ChangeKey) GetService() string {
+	if x != nil {
+		return x.Service
+	}
+	return ""
+}
+
+func (x *ChangeKey) GetDigest() uint64 {
+	if x != nil {
+		return x.Digest
+	}
+	return 0
+}
+
+func (x *ChangeKey) GetAge() *durationpb.Duration {
+	if x != nil {
+		return x.Age
+	}
+	return nil
+}
+
+// One count for each change, in their order.
+type CountArrivalsResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Counts        []*ArrivalCount        `protobuf:"bytes,1,rep,name=counts,proto3" json:"counts,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CountArrivalsResponse) Reset() {
+	*x = CountArrivalsResponse{}
+	mi := &file_switchyard_v1_peer_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CountArrivalsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CountArrivalsResponse) ProtoMessage() {}
+
+func (x *CountArrivalsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_switchyard_v1_peer_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CountArrivalsResponse.ProtoReflect.Descriptor instead.
+func (*CountArrivalsResponse) Descriptor() ([]byte, []int) {
+	return file_switchyard_v1_peer_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *CountArrivalsResponse) GetCounts() []*ArrivalCount {
+	if x != nil {
+		return x.Counts
+	}
+	return nil
+}
+
+// One change on one replica's nodes. It is empty if the replica has no record of the change.
+type ArrivalCount struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The time since this replica published it.
+	Age *durationpb.Duration `protobuf:"bytes,1,opt,name=age,proto3" json:"age,omitempty"`
+	// Bucket i counts the nodes that took up to 0.5 ms * 2^(i/3), and longer than those before.
+	Buckets       []uint32       `protobuf:"varint,2,rep,packed,name=buckets,proto3" json:"buckets,omitempty"`
+	Pending       uint32         `protobuf:"varint,3,opt,name=pending,proto3" json:"pending,omitempty"`
+	Slowest       []*NodeArrival `protobuf:"bytes,4,rep,name=slowest,proto3" json:"slowest,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ArrivalCount) Reset() {
+	*x = ArrivalCount{}
+	mi := &file_switchyard_v1_peer_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ArrivalCount) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ArrivalCount) ProtoMessage() {}
+
+func (x *ArrivalCount) ProtoReflect() protoreflect.Message {
+	mi := &file_switchyard_v1_peer_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ArrivalCount.ProtoReflect.Descriptor instead.
+func (*ArrivalCount) Descriptor() ([]byte, []int) {
+	return file_switchyard_v1_peer_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *ArrivalCount) GetAge() *durationpb.Duration {
+	if x != nil {
+		return x.Age
+	}
+	return nil
+}
+
+func (x *ArrivalCount) GetBuckets() []uint32 {
+	if x != nil {
+		return x.Buckets
+	}
+	return nil
+}
+
+func (x *ArrivalCount) GetPending() uint32 {
+	if x != nil {
+		return x.Pending
+	}
+	return 0
+}
+
+func (x *ArrivalCount) GetSlowest() []*NodeArrival {
+	if x != nil {
+		return x.Slowest
+	}
+	return nil
+}
+
 var File_switchyard_v1_peer_proto protoreflect.FileDescriptor
 
 const file_switchyard_v1_peer_proto_rawDesc = "" +
 	"\n" +
-	"\x18switchyard/v1/peer.proto\x12\rswitchyard.v1\x1a\x18switchyard/v1/feed.proto\x1a\x19switchyard/v1/guard.proto\x1a\x1bswitchyard/v1/inspect.proto\"(\n" +
+	"\x18switchyard/v1/peer.proto\x12\rswitchyard.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18switchyard/v1/feed.proto\x1a\x19switchyard/v1/guard.proto\x1a\x1bswitchyard/v1/history.proto\x1a\x1bswitchyard/v1/inspect.proto\"(\n" +
 	"\x0eListOwnRequest\x12\x16\n" +
 	"\x06caller\x18\x01 \x01(\tR\x06caller\"\xcb\x01\n" +
 	"\x0fListOwnResponse\x12\x1a\n" +
@@ -869,7 +1191,25 @@ const file_switchyard_v1_peer_proto_rawDesc = "" +
 	"\x10ListHoldsRequest\"\x80\x01\n" +
 	"\x11ListHoldsResponse\x129\n" +
 	"\tendpoints\x18\x01 \x03(\v2\x1b.switchyard.v1.HeldEndpointR\tendpoints\x120\n" +
-	"\x06slices\x18\x02 \x03(\v2\x18.switchyard.v1.HeldSliceR\x06slices2\xd1\x03\n" +
+	"\x06slices\x18\x02 \x03(\v2\x18.switchyard.v1.HeldSliceR\x06slices\"K\n" +
+	"\x12ListHistoryRequest\x125\n" +
+	"\x06filter\x18\x01 \x01(\v2\x1d.switchyard.v1.HistoryRequestR\x06filter\"O\n" +
+	"\x13ListHistoryResponse\x128\n" +
+	"\ahistory\x18\x01 \x01(\v2\x1e.switchyard.v1.HistoryResponseR\ahistory\"^\n" +
+	"\x14CountArrivalsRequest\x122\n" +
+	"\achanges\x18\x01 \x03(\v2\x18.switchyard.v1.ChangeKeyR\achanges\x12\x12\n" +
+	"\x04node\x18\x02 \x01(\tR\x04node\"j\n" +
+	"\tChangeKey\x12\x18\n" +
+	"\aservice\x18\x01 \x01(\tR\aservice\x12\x16\n" +
+	"\x06digest\x18\x02 \x01(\x06R\x06digest\x12+\n" +
+	"\x03age\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x03age\"L\n" +
+	"\x15CountArrivalsResponse\x123\n" +
+	"\x06counts\x18\x01 \x03(\v2\x1b.switchyard.v1.ArrivalCountR\x06counts\"\xa5\x01\n" +
+	"\fArrivalCount\x12+\n" +
+	"\x03age\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x03age\x12\x18\n" +
+	"\abuckets\x18\x02 \x03(\rR\abuckets\x12\x18\n" +
+	"\apending\x18\x03 \x01(\rR\apending\x124\n" +
+	"\aslowest\x18\x04 \x03(\v2\x1a.switchyard.v1.NodeArrivalR\aslowest2\x83\x05\n" +
 	"\x04Peer\x12J\n" +
 	"\aListOwn\x12\x1d.switchyard.v1.ListOwnRequest\x1a\x1e.switchyard.v1.ListOwnResponse0\x01\x12Q\n" +
 	"\n" +
@@ -877,7 +1217,9 @@ const file_switchyard_v1_peer_proto_rawDesc = "" +
 	"\aConfirm\x12\x1d.switchyard.v1.ConfirmRequest\x1a\x1e.switchyard.v1.ConfirmResponse0\x01\x12<\n" +
 	"\x03Ask\x12\x19.switchyard.v1.AskRequest\x1a\x1a.switchyard.v1.AskResponse\x12N\n" +
 	"\tCheckGone\x12\x1f.switchyard.v1.CheckGoneRequest\x1a .switchyard.v1.CheckGoneResponse\x12P\n" +
-	"\tListHolds\x12\x1f.switchyard.v1.ListHoldsRequest\x1a .switchyard.v1.ListHoldsResponse0\x01BIZGgithub.com/switchyard-proxy/switchyard/proto/switchyard/v1;switchyardv1b\x06proto3"
+	"\tListHolds\x12\x1f.switchyard.v1.ListHoldsRequest\x1a .switchyard.v1.ListHoldsResponse0\x01\x12T\n" +
+	"\vListHistory\x12!.switchyard.v1.ListHistoryRequest\x1a\".switchyard.v1.ListHistoryResponse\x12Z\n" +
+	"\rCountArrivals\x12#.switchyard.v1.CountArrivalsRequest\x1a$.switchyard.v1.CountArrivalsResponseBIZGgithub.com/switchyard-proxy/switchyard/proto/switchyard/v1;switchyardv1b\x06proto3"
 
 var (
 	file_switchyard_v1_peer_proto_rawDescOnce sync.Once
@@ -891,61 +1233,82 @@ func file_switchyard_v1_peer_proto_rawDescGZIP() []byte {
 	return file_switchyard_v1_peer_proto_rawDescData
 }
 
-var file_switchyard_v1_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_switchyard_v1_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_switchyard_v1_peer_proto_goTypes = []any{
-	(*ListOwnRequest)(nil),     // 0: switchyard.v1.ListOwnRequest
-	(*ListOwnResponse)(nil),    // 1: switchyard.v1.ListOwnResponse
-	(*ReadKernelRequest)(nil),  // 2: switchyard.v1.ReadKernelRequest
-	(*ReadKernelResponse)(nil), // 3: switchyard.v1.ReadKernelResponse
-	(*AskRequest)(nil),         // 4: switchyard.v1.AskRequest
-	(*AskResponse)(nil),        // 5: switchyard.v1.AskResponse
-	(*ConfirmRequest)(nil),     // 6: switchyard.v1.ConfirmRequest
-	(*ConfirmResponse)(nil),    // 7: switchyard.v1.ConfirmResponse
-	(*CheckGoneRequest)(nil),   // 8: switchyard.v1.CheckGoneRequest
-	(*CheckGoneResponse)(nil),  // 9: switchyard.v1.CheckGoneResponse
-	(*PickedAddress)(nil),      // 10: switchyard.v1.PickedAddress
-	(*ListHoldsRequest)(nil),   // 11: switchyard.v1.ListHoldsRequest
-	(*ListHoldsResponse)(nil),  // 12: switchyard.v1.ListHoldsResponse
-	nil,                        // 13: switchyard.v1.ConfirmRequest.SliceVersionsEntry
-	(*ReplicaStatus)(nil),      // 14: switchyard.v1.ReplicaStatus
-	(*NodeStatus)(nil),         // 15: switchyard.v1.NodeStatus
-	(*Answer)(nil),             // 16: switchyard.v1.Answer
-	(*Question)(nil),           // 17: switchyard.v1.Question
-	(*Versions)(nil),           // 18: switchyard.v1.Versions
-	(*Straggler)(nil),          // 19: switchyard.v1.Straggler
-	(*HeldEndpoint)(nil),       // 20: switchyard.v1.HeldEndpoint
-	(*HeldSlice)(nil),          // 21: switchyard.v1.HeldSlice
+	(*ListOwnRequest)(nil),        // 0: switchyard.v1.ListOwnRequest
+	(*ListOwnResponse)(nil),       // 1: switchyard.v1.ListOwnResponse
+	(*ReadKernelRequest)(nil),     // 2: switchyard.v1.ReadKernelRequest
+	(*ReadKernelResponse)(nil),    // 3: switchyard.v1.ReadKernelResponse
+	(*AskRequest)(nil),            // 4: switchyard.v1.AskRequest
+	(*AskResponse)(nil),           // 5: switchyard.v1.AskResponse
+	(*ConfirmRequest)(nil),        // 6: switchyard.v1.ConfirmRequest
+	(*ConfirmResponse)(nil),       // 7: switchyard.v1.ConfirmResponse
+	(*CheckGoneRequest)(nil),      // 8: switchyard.v1.CheckGoneRequest
+	(*CheckGoneResponse)(nil),     // 9: switchyard.v1.CheckGoneResponse
+	(*PickedAddress)(nil),         // 10: switchyard.v1.PickedAddress
+	(*ListHoldsRequest)(nil),      // 11: switchyard.v1.ListHoldsRequest
+	(*ListHoldsResponse)(nil),     // 12: switchyard.v1.ListHoldsResponse
+	(*ListHistoryRequest)(nil),    // 13: switchyard.v1.ListHistoryRequest
+	(*ListHistoryResponse)(nil),   // 14: switchyard.v1.ListHistoryResponse
+	(*CountArrivalsRequest)(nil),  // 15: switchyard.v1.CountArrivalsRequest
+	(*ChangeKey)(nil),             // 16: switchyard.v1.ChangeKey
+	(*CountArrivalsResponse)(nil), // 17: switchyard.v1.CountArrivalsResponse
+	(*ArrivalCount)(nil),          // 18: switchyard.v1.ArrivalCount
+	nil,                           // 19: switchyard.v1.ConfirmRequest.SliceVersionsEntry
+	(*ReplicaStatus)(nil),         // 20: switchyard.v1.ReplicaStatus
+	(*NodeStatus)(nil),            // 21: switchyard.v1.NodeStatus
+	(*Answer)(nil),                // 22: switchyard.v1.Answer
+	(*Question)(nil),              // 23: switchyard.v1.Question
+	(*Versions)(nil),              // 24: switchyard.v1.Versions
+	(*Straggler)(nil),             // 25: switchyard.v1.Straggler
+	(*HeldEndpoint)(nil),          // 26: switchyard.v1.HeldEndpoint
+	(*HeldSlice)(nil),             // 27: switchyard.v1.HeldSlice
+	(*HistoryRequest)(nil),        // 28: switchyard.v1.HistoryRequest
+	(*HistoryResponse)(nil),       // 29: switchyard.v1.HistoryResponse
+	(*durationpb.Duration)(nil),   // 30: google.protobuf.Duration
+	(*NodeArrival)(nil),           // 31: switchyard.v1.NodeArrival
 }
 var file_switchyard_v1_peer_proto_depIdxs = []int32{
-	14, // 0: switchyard.v1.ListOwnResponse.replica:type_name -> switchyard.v1.ReplicaStatus
-	15, // 1: switchyard.v1.ListOwnResponse.nodes:type_name -> switchyard.v1.NodeStatus
-	15, // 2: switchyard.v1.ListOwnResponse.shadows:type_name -> switchyard.v1.NodeStatus
-	16, // 3: switchyard.v1.ReadKernelResponse.answer:type_name -> switchyard.v1.Answer
-	17, // 4: switchyard.v1.AskRequest.question:type_name -> switchyard.v1.Question
-	16, // 5: switchyard.v1.AskResponse.answer:type_name -> switchyard.v1.Answer
-	13, // 6: switchyard.v1.ConfirmRequest.slice_versions:type_name -> switchyard.v1.ConfirmRequest.SliceVersionsEntry
-	18, // 7: switchyard.v1.ConfirmRequest.read_at:type_name -> switchyard.v1.Versions
-	19, // 8: switchyard.v1.ConfirmResponse.refused:type_name -> switchyard.v1.Straggler
+	20, // 0: switchyard.v1.ListOwnResponse.replica:type_name -> switchyard.v1.ReplicaStatus
+	21, // 1: switchyard.v1.ListOwnResponse.nodes:type_name -> switchyard.v1.NodeStatus
+	21, // 2: switchyard.v1.ListOwnResponse.shadows:type_name -> switchyard.v1.NodeStatus
+	22, // 3: switchyard.v1.ReadKernelResponse.answer:type_name -> switchyard.v1.Answer
+	23, // 4: switchyard.v1.AskRequest.question:type_name -> switchyard.v1.Question
+	22, // 5: switchyard.v1.AskResponse.answer:type_name -> switchyard.v1.Answer
+	19, // 6: switchyard.v1.ConfirmRequest.slice_versions:type_name -> switchyard.v1.ConfirmRequest.SliceVersionsEntry
+	24, // 7: switchyard.v1.ConfirmRequest.read_at:type_name -> switchyard.v1.Versions
+	25, // 8: switchyard.v1.ConfirmResponse.refused:type_name -> switchyard.v1.Straggler
 	10, // 9: switchyard.v1.CheckGoneResponse.picked:type_name -> switchyard.v1.PickedAddress
-	20, // 10: switchyard.v1.ListHoldsResponse.endpoints:type_name -> switchyard.v1.HeldEndpoint
-	21, // 11: switchyard.v1.ListHoldsResponse.slices:type_name -> switchyard.v1.HeldSlice
-	0,  // 12: switchyard.v1.Peer.ListOwn:input_type -> switchyard.v1.ListOwnRequest
-	2,  // 13: switchyard.v1.Peer.ReadKernel:input_type -> switchyard.v1.ReadKernelRequest
-	6,  // 14: switchyard.v1.Peer.Confirm:input_type -> switchyard.v1.ConfirmRequest
-	4,  // 15: switchyard.v1.Peer.Ask:input_type -> switchyard.v1.AskRequest
-	8,  // 16: switchyard.v1.Peer.CheckGone:input_type -> switchyard.v1.CheckGoneRequest
-	11, // 17: switchyard.v1.Peer.ListHolds:input_type -> switchyard.v1.ListHoldsRequest
-	1,  // 18: switchyard.v1.Peer.ListOwn:output_type -> switchyard.v1.ListOwnResponse
-	3,  // 19: switchyard.v1.Peer.ReadKernel:output_type -> switchyard.v1.ReadKernelResponse
-	7,  // 20: switchyard.v1.Peer.Confirm:output_type -> switchyard.v1.ConfirmResponse
-	5,  // 21: switchyard.v1.Peer.Ask:output_type -> switchyard.v1.AskResponse
-	9,  // 22: switchyard.v1.Peer.CheckGone:output_type -> switchyard.v1.CheckGoneResponse
-	12, // 23: switchyard.v1.Peer.ListHolds:output_type -> switchyard.v1.ListHoldsResponse
-	18, // [18:24] is the sub-list for method output_type
-	12, // [12:18] is the sub-list for method input_type
-	12, // [12:12] is the sub-list for extension type_name
-	12, // [12:12] is the sub-list for extension extendee
-	0,  // [0:12] is the sub-list for field type_name
+	26, // 10: switchyard.v1.ListHoldsResponse.endpoints:type_name -> switchyard.v1.HeldEndpoint
+	27, // 11: switchyard.v1.ListHoldsResponse.slices:type_name -> switchyard.v1.HeldSlice
+	28, // 12: switchyard.v1.ListHistoryRequest.filter:type_name -> switchyard.v1.HistoryRequest
+	29, // 13: switchyard.v1.ListHistoryResponse.history:type_name -> switchyard.v1.HistoryResponse
+	16, // 14: switchyard.v1.CountArrivalsRequest.changes:type_name -> switchyard.v1.ChangeKey
+	30, // 15: switchyard.v1.ChangeKey.age:type_name -> google.protobuf.Duration
+	18, // 16: switchyard.v1.CountArrivalsResponse.counts:type_name -> switchyard.v1.ArrivalCount
+	30, // 17: switchyard.v1.ArrivalCount.age:type_name -> google.protobuf.Duration
+	31, // 18: switchyard.v1.ArrivalCount.slowest:type_name -> switchyard.v1.NodeArrival
+	0,  // 19: switchyard.v1.Peer.ListOwn:input_type -> switchyard.v1.ListOwnRequest
+	2,  // 20: switchyard.v1.Peer.ReadKernel:input_type -> switchyard.v1.ReadKernelRequest
+	6,  // 21: switchyard.v1.Peer.Confirm:input_type -> switchyard.v1.ConfirmRequest
+	4,  // 22: switchyard.v1.Peer.Ask:input_type -> switchyard.v1.AskRequest
+	8,  // 23: switchyard.v1.Peer.CheckGone:input_type -> switchyard.v1.CheckGoneRequest
+	11, // 24: switchyard.v1.Peer.ListHolds:input_type -> switchyard.v1.ListHoldsRequest
+	13, // 25: switchyard.v1.Peer.ListHistory:input_type -> switchyard.v1.ListHistoryRequest
+	15, // 26: switchyard.v1.Peer.CountArrivals:input_type -> switchyard.v1.CountArrivalsRequest
+	1,  // 27: switchyard.v1.Peer.ListOwn:output_type -> switchyard.v1.ListOwnResponse
+	3,  // 28: switchyard.v1.Peer.ReadKernel:output_type -> switchyard.v1.ReadKernelResponse
+	7,  // 29: switchyard.v1.Peer.Confirm:output_type -> switchyard.v1.ConfirmResponse
+	5,  // 30: switchyard.v1.Peer.Ask:output_type -> switchyard.v1.AskResponse
+	9,  // 31: switchyard.v1.Peer.CheckGone:output_type -> switchyard.v1.CheckGoneResponse
+	12, // 32: switchyard.v1.Peer.ListHolds:output_type -> switchyard.v1.ListHoldsResponse
+	14, // 33: switchyard.v1.Peer.ListHistory:output_type -> switchyard.v1.ListHistoryResponse
+	17, // 34: switchyard.v1.Peer.CountArrivals:output_type -> switchyard.v1.CountArrivalsResponse
+	27, // [27:35] is the sub-list for method output_type
+	19, // [19:27] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_switchyard_v1_peer_proto_init() }
@@ -955,6 +1318,7 @@ func file_switchyard_v1_peer_proto_init() {
 	}
 	file_switchyard_v1_feed_proto_init()
 	file_switchyard_v1_guard_proto_init()
+	file_switchyard_v1_history_proto_init()
 	file_switchyard_v1_inspect_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -962,7 +1326,7 @@ func file_switchyard_v1_peer_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_switchyard_v1_peer_proto_rawDesc), len(file_switchyard_v1_peer_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   14,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

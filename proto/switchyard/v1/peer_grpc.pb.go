@@ -19,12 +19,14 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	Peer_ListOwn_FullMethodName    = "/switchyard.v1.Peer/ListOwn"
-	Peer_ReadKernel_FullMethodName = "/switchyard.v1.Peer/ReadKernel"
-	Peer_Confirm_FullMethodName    = "/switchyard.v1.Peer/Confirm"
-	Peer_Ask_FullMethodName        = "/switchyard.v1.Peer/Ask"
-	Peer_CheckGone_FullMethodName  = "/switchyard.v1.Peer/CheckGone"
-	Peer_ListHolds_FullMethodName  = "/switchyard.v1.Peer/ListHolds"
+	Peer_ListOwn_FullMethodName       = "/switchyard.v1.Peer/ListOwn"
+	Peer_ReadKernel_FullMethodName    = "/switchyard.v1.Peer/ReadKernel"
+	Peer_Confirm_FullMethodName       = "/switchyard.v1.Peer/Confirm"
+	Peer_Ask_FullMethodName           = "/switchyard.v1.Peer/Ask"
+	Peer_CheckGone_FullMethodName     = "/switchyard.v1.Peer/CheckGone"
+	Peer_ListHolds_FullMethodName     = "/switchyard.v1.Peer/ListHolds"
+	Peer_ListHistory_FullMethodName   = "/switchyard.v1.Peer/ListHistory"
+	Peer_CountArrivals_FullMethodName = "/switchyard.v1.Peer/CountArrivals"
 )
 
 // PeerClient is the client API for Peer service.
@@ -49,6 +51,10 @@ type PeerClient interface {
 	CheckGone(ctx context.Context, in *CheckGoneRequest, opts ...grpc.CallOption) (*CheckGoneResponse, error)
 	// ListHolds streams all that the replica's endpoint guard holds, or would.
 	ListHolds(ctx context.Context, in *ListHoldsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ListHoldsResponse], error)
+	// ListHistory gives the replica's own history, without arrivals.
+	ListHistory(ctx context.Context, in *ListHistoryRequest, opts ...grpc.CallOption) (*ListHistoryResponse, error)
+	// CountArrivals says how long some changes took to reach the replica's own nodes.
+	CountArrivals(ctx context.Context, in *CountArrivalsRequest, opts ...grpc.CallOption) (*CountArrivalsResponse, error)
 }
 
 type peerClient struct {
@@ -146,6 +152,26 @@ func (c *peerClient) ListHolds(ctx context.Context, in *ListHoldsRequest, opts .
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type Peer_ListHoldsClient = grpc.ServerStreamingClient[ListHoldsResponse]
 
+func (c *peerClient) ListHistory(ctx context.Context, in *ListHistoryRequest, opts ...grpc.CallOption) (*ListHistoryResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListHistoryResponse)
+	err := c.cc.Invoke(ctx, Peer_ListHistory_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *peerClient) CountArrivals(ctx context.Context, in *CountArrivalsRequest, opts ...grpc.CallOption) (*CountArrivalsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CountArrivalsResponse)
+	err := c.cc.Invoke(ctx, Peer_CountArrivals_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // PeerServer is the server API for Peer service.
 // All implementations must embed UnimplementedPeerServer
 // for forward compatibility.
@@ -168,6 +194,10 @@ type PeerServer interface {
 	CheckGone(context.Context, *CheckGoneRequest) (*CheckGoneResponse, error)
 	// ListHolds streams all that the replica's endpoint guard holds, or would.
 	ListHolds(*ListHoldsRequest, grpc.ServerStreamingServer[ListHoldsResponse]) error
+	// ListHistory gives the replica's own history, without arrivals.
+	ListHistory(context.Context, *ListHistoryRequest) (*ListHistoryResponse, error)
+	// CountArrivals says how long some changes took to reach the replica's own nodes.
+	CountArrivals(context.Context, *CountArrivalsRequest) (*CountArrivalsResponse, error)
 	mustEmbedUnimplementedPeerServer()
 }
 
@@ -195,6 +225,12 @@ func (UnimplementedPeerServer) CheckGone(context.Context, *CheckGoneRequest) (*C
 }
 func (UnimplementedPeerServer) ListHolds(*ListHoldsRequest, grpc.ServerStreamingServer[ListHoldsResponse]) error {
 	return status.Error(codes.Unimplemented, "method ListHolds not implemented")
+}
+func (UnimplementedPeerServer) ListHistory(context.Context, *ListHistoryRequest) (*ListHistoryResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListHistory not implemented")
+}
+func (UnimplementedPeerServer) CountArrivals(context.Context, *CountArrivalsRequest) (*CountArrivalsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method CountArrivals not implemented")
 }
 func (UnimplementedPeerServer) mustEmbedUnimplementedPeerServer() {}
 func (UnimplementedPeerServer) testEmbeddedByValue()              {}
@@ -304,6 +340,42 @@ func _Peer_ListHolds_Handler(srv interface{}, stream grpc.ServerStream) error {
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type Peer_ListHoldsServer = grpc.ServerStreamingServer[ListHoldsResponse]
 
+func _Peer_ListHistory_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListHistoryRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(PeerServer).ListHistory(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Peer_ListHistory_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(PeerServer).ListHistory(ctx, req.(*ListHistoryRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Peer_CountArrivals_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CountArrivalsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(PeerServer).CountArrivals(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Peer_CountArrivals_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(PeerServer).CountArrivals(ctx, req.(*CountArrivalsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // Peer_ServiceDesc is the grpc.ServiceDesc for Peer service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -322,6 +394,14 @@ var Peer_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "CheckGone",
 			Handler:    _Peer_CheckGone_Handler,
+		},
+		{
+			MethodName: "ListHistory",
+			Handler:    _Peer_ListHistory_Handler,
+		},
+		{
+			MethodName: "CountArrivals",
+			Handler:    _Peer_CountArrivals_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

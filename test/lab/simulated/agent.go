@@ -105,6 +105,11 @@ type Status struct {
 	Err error
 }
 
+type write struct {
+	revision uint64
+	at       time.Time
+}
+
 // Agent is a running simulated agent. It is safe for concurrent use.
 type Agent struct {
 	options              Options
@@ -121,6 +126,7 @@ type Agent struct {
 	// waitingSince is when the oldest update that is not applied came.
 	waitingSince time.Time
 	draining     []string
+	writes       []write // since the last report
 }
 
 // Start starts an agent, which stays connected to some replica until ctx ends
@@ -180,6 +186,7 @@ func (a *Agent) Drain(address string) {
 func (a *Agent) sync() {
 	if a.condition.applies() && !a.waitingSince.IsZero() {
 		a.applied, a.appliedAt, a.waitingSince = a.status.Last, time.Now(), time.Time{}
+		a.writes = append(a.writes[:min(len(a.writes), state.MaxNews-1)], write{a.applied.Revision, a.appliedAt})
 	}
 	select {
 	case a.reportDue <- struct{}{}:

@@ -99,7 +99,7 @@ func (s *stream) hello() *pb.Hello {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	// Revisions mean something only to the replica that sent them.
-	s.status.Last.Revision, s.applied.Revision = 0, 0
+	s.status.Last.Revision, s.applied.Revision, s.writes = 0, 0, nil
 	held := s.status.Last
 	s.next = Update{Node: s.options.Node, Digests: held.Digests, Resumed: true}
 	return &pb.Hello{
@@ -228,7 +228,10 @@ func (s *stream) report() *pb.Report {
 		Healthy: !c.Unhealthy, Error: c.Error, Proxy: c.Proxy,
 		Faults: slices.Clone(c.Faults[:min(len(c.Faults), state.MaxFaults)]), FaultCount: uint32(len(c.Faults)),
 	}
-	if !s.appliedAt.IsZero() {
+	for _, w := range s.writes {
+		report.Writes = append(report.Writes, &pb.Write{Revision: w.revision, AgeMicros: uint64(time.Since(w.at).Microseconds())})
+	}
+	if s.writes = s.writes[:0]; !s.appliedAt.IsZero() {
 		report.LastSyncAge, report.LastSyncDuration = durationpb.New(time.Since(s.appliedAt)), durationpb.New(c.SyncDuration)
 	}
 	if !s.waitingSince.IsZero() {
