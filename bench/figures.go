@@ -55,6 +55,8 @@ const (
 	rolloutTail       figure = "rolling update: last write to last agent"
 	rolloutCPU        figure = "rolling update: replica CPU"
 	rolloutBytes      figure = "rolling update: bytes per agent"
+	historyCPU        figure = "replica CPU per change, for the history"
+	otherCPU          figure = "the same, for all else"
 	deletionCPU       figure = "replica CPU per deleted pod"
 	hookedDeletionCPU figure = "the same, with the drain hook"
 	hookP50           figure = "drain hook: p50"
@@ -71,7 +73,7 @@ var (
 	readerFigures = []figure{changeBesideReaders, worstBesideReaders, failedChecks, explainTime, replicaStart, replicaMemory}
 	fleetFigures  = []figure{
 		achievedRate, propagationP50, propagationP99, deliveryCPU, replicaCores, replicaMemory, memoryPerAgent,
-		rolloutTail, rolloutCPU, rolloutBytes, deletionCPU, hookedDeletionCPU, hookP50, hookP99,
+		rolloutTail, rolloutCPU, rolloutBytes, historyCPU, otherCPU, deletionCPU, hookedDeletionCPU, hookP50, hookP99,
 		allCold, allReconnect, watchCPU, broadcastP99, broadcastCPU,
 	}
 )

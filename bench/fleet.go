@@ -25,7 +25,7 @@ const (
 	fleetChurnRate = 100
 	// verifiers is the number of simulated agents that keep and check the whole view.
 	verifiers = 5
-	// A fleet of more than mostCompared agents gets no rolling update, no deletions and no references, to save time.
+	// A fleet of more than mostCompared agents gets no profile, no rolling update, no deletions and no references, to save time.
 	mostCompared = 5000
 )
 
@@ -66,6 +66,7 @@ func (c *testbed) measureFleet(ctx context.Context, agents int) (_ fleetResult, 
 	steps := []step{
 		{allCold, func(ctx context.Context) error { return f.startCold(ctx, agents, bundle) }},
 		{propagationP99, f.underChurn},
+		{historyCPU, f.profileHistory},
 		{rolloutTail, f.rollOut},
 		{deletionCPU, f.deletePods},
 		{allReconnect, f.reconnect},
@@ -74,7 +75,7 @@ func (c *testbed) measureFleet(ctx context.Context, agents int) (_ fleetResult, 
 	}
 	if agents > mostCompared {
 		steps = slices.DeleteFunc(steps, func(s step) bool {
-			return slices.Contains([]figure{rolloutTail, deletionCPU, broadcastP99, watchCPU}, s.first)
+			return slices.Contains([]figure{historyCPU, rolloutTail, deletionCPU, broadcastP99, watchCPU}, s.first)
 		})
 	}
 	for _, step := range steps {

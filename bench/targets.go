@@ -89,6 +89,7 @@ func fleetTargets() []target {
 		one("5000 agents: changes a second that were made", bound{limit: 0.95 * fleetChurnRate}, inFleet(5000, achievedRate), reading{constant: 1}),
 		one("5000 agents: p99 propagation, against a bare broadcast", atMost(3), inFleet(5000, propagationP99), inFleet(5000, broadcastP99)),
 		one("5000 agents: CPU per change delivered, against direct watches", atLeast(20), inFleet(5000, watchCPU), inFleet(5000, deliveryCPU)),
+		one("5000 agents: CPU of the history, against all else under churn", atMost(0.05), inFleet(5000, historyCPU), inFleet(5000, otherCPU)),
 		one("5000 agents: CPU of 100 deletions a second, with the drain hook against without", atMost(1.25), inFleet(5000, hookedDeletionCPU), inFleet(5000, deletionCPU)),
 		one("5000 agents: replica peak memory", bound{1, true, " GiB"}, inFleet(5000, replicaMemory), reading{constant: 1 << 30}),
 		// That figure is set only once every agent's view has been checked.

@@ -91,9 +91,12 @@ func (c *testbed) collectGarbage(ctx context.Context) error {
 	return c.api.Client.Discovery().RESTClient().Get().AbsPath("/debug/pprof/heap").Param("gc", "1").Do(ctx).Error()
 }
 
+// profileAddress is on the replica's own loopback.
+const profileAddress = "127.0.0.1:6060"
+
 // startSecureReplica starts a replica as it is deployed, with TLS and tokens, and returns its CA.
 func (c *testbed) startSecureReplica(ctx context.Context) (_ *proxy.ControlPlane, bundle []byte, _ error) {
-	replica, err := c.StartReplica(ctx, "replica", "--insecure=false", "--profile-listen=127.0.0.1:6060")
+	replica, err := c.StartReplica(ctx, "replica", "--insecure=false", "--profile-listen="+profileAddress)
 	if err != nil {
 		return nil, nil, err
 	}

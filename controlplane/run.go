@@ -177,7 +177,7 @@ func newReplica(config Config, spawn fleet.Spawn) (*replica, error) {
 	r.fleet = fleet.New(config.Name, func() bool { return r.source.ContactAge() > store.StaleAfter }, r.registry)
 	r.peers = fleet.NewPeers(r.fleet, r.status, r.security.peerDialOptions, spawn)
 	r.guard = guard.New(guard.Mode(config.EndpointGuard), r.peers.LastHeard)
-	r.history = history.New(history.DefaultBytes, r.registry)
+	r.history = history.New(history.DefaultBytes)
 	drains := drain.New(drain.Options{
 		WithView: r.withView, Fleet: r.fleet, Peers: r.peers, Round: func() time.Duration { return r.streams.Round() }, Spawn: spawn,
 	})

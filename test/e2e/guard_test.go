@@ -4,27 +4,34 @@ package e2e
 
 import (
 	"errors"
+	"fmt"
 	"testing"
 	"time"
 )
 
-// cutKubelet drops the kubelet's connections to the API server, and any new one of root's.
+// cutOff returns a script that drops a program's connections to a port, and any new one of root's.
 // The node's other programs keep those that they have.
-const cutKubelet = `
-	ports=$(ss -Htnp 'dport = :6443' | awk '/"kubelet"/ { sub(/.*:/, "", $4); print $4 }' | paste -sd ,)
+func cutOff(program string, port int) string {
+	return fmt.Sprintf(`
+	ports=$(ss -Htnp 'dport = :%[2]d' | awk '/"%[1]s/ { sub(/.*:/, "", $4); print $4 }' | paste -sd ,)
 	nft -f - <<-END
 		table ip cut {
 			chain output {
 				type filter hook output priority 0
-				tcp dport 6443 tcp sport { $ports } drop
-				tcp dport 6443 tcp flags syn meta skuid 0 drop
+				tcp dport %[2]d tcp sport { $ports } drop
+				tcp dport %[2]d tcp flags syn meta skuid 0 drop
+			}
+			chain input {
+				type filter hook input priority 0
+				tcp sport %[2]d tcp dport { $ports } drop
 			}
 		}
-	END`
+	END`, program, port)
+}
 
-func (c *cluster) onMachines(script string) {
+func (c *cluster) onMachines(script string, nodes ...string) {
 	c.t.Helper()
-	for _, node := range c.nodes {
+	for _, node := range nodes {
 		c.with("NODE="+node, "SCRIPT="+script).run(`$MACHINES on $NODE sh -ec "$SCRIPT"`)
 	}
 }
@@ -44,8 +51,8 @@ func TestMachinesKeepTheirEndpointsWhileEveryKubeletIsCutOff(t *testing.T) {
 		t.Fatalf("kube-proxy does not work to begin with: %+v", before)
 	}
 
-	t.Cleanup(func() { c.onMachines("nft delete table ip cut || true") })
-	c.onMachines(cutKubelet)
+	t.Cleanup(func() { c.onMachines("nft delete table ip cut || true", c.nodes...) })
+	c.onMachines(cutOff("kubelet", 6443), c.nodes...)
 	cut := time.Now()
 	eventually(t, func() error {
 		ready, err := c.try(`kubectl -n drill get endpointslices -o 'jsonpath={.items[*].endpoints[*].conditions.ready}'`)
@@ -64,7 +71,7 @@ func TestMachinesKeepTheirEndpointsWhileEveryKubeletIsCutOff(t *testing.T) {
 		t.Error("kube-proxy was expected to lose them all")
 	}
 
-	c.onMachines("nft delete table ip cut")
+	c.onMachines("nft delete table ip cut", c.nodes...)
 	mended := time.Now()
 	c.run("kubectl wait nodes --all --for=condition=Ready --timeout=3m")
 	nodesReady := time.Since(mended)

@@ -34,7 +34,7 @@ func (c *cluster) bundleHas(flags string, phrases map[string]string) {
 	}
 }
 
-func TestOneCommandAnswersEachQuestionOfTheOnCall(t *testing.T) {
+func TestMachinesAnswerEachQuestionOfTheOnCall(t *testing.T) {
 	c := installed(t)
 	const web = "service/web -n drill"
 	server, client := c.nodes[1], c.nodes[2]
@@ -70,10 +70,8 @@ func TestOneCommandAnswersEachQuestionOfTheOnCall(t *testing.T) {
 	onHost(server, "iptables -D FORWARD -j DROP")
 
 	t.Log("a node that is cut off")
-	// Only the agent runs as root.
-	const cut = "OUTPUT -p tcp --dport 10280 -m owner --uid-owner 0 -j DROP"
-	t.Cleanup(func() { onHost(client, "iptables -D "+cut+" || true") })
-	onHost(client, "iptables -I "+cut)
+	t.Cleanup(func() { c.onMachines("nft delete table ip cut || true", client) })
+	c.onMachines(cutOff("switchyard-age", 10280), client)
 	old = serverIP()
 	c.replaceServers()
 	c.answers("status", 2, client, "last heard")
@@ -81,7 +79,7 @@ func TestOneCommandAnswersEachQuestionOfTheOnCall(t *testing.T) {
 	c.answers("explain "+web, 2, "not known to have this view: "+client)
 	c.answers("history --node "+client, 0, "not confirmed by "+client, client+": in sync -> ")
 	c.bundleHas("", map[string]string{"nodes/" + client + "/kernel/nft-list-ruleset.txt": old, "nodes/" + client + "/view.txt": serverIP()})
-	onHost(client, "iptables -D "+cut)
+	c.onMachines("nft delete table ip cut", client)
 	c.run("switchyard status --wait")
 	c.answers("history "+web+" --node "+client+" --limit 3", 0, "(slowest: "+client)
 

@@ -22,18 +22,24 @@ const APIPrefix = "/api/v1/"
 const largestPage = math.MaxInt32
 
 type api struct {
-	inspect pb.InspectServer
-	status  statusCache
+	inspect       pb.InspectServer
+	status        cache[fleetStatus]
+	recentHistory cache[pb.HistoryResponse]
 }
 
 // API serves Inspect as JSON. It checks no credentials.
 func API(inspect pb.InspectServer) http.Handler {
 	a, mux := &api{inspect: inspect}, http.NewServeMux()
 	mux.Handle("GET "+APIPrefix+"overview", endpoint(a.overview, "search", "state", "limit", "layout"))
+	mux.Handle("GET "+APIPrefix+"overview/nodes/{name}", endpoint(a.judgedNode))
+	mux.Handle("GET "+APIPrefix+"overview/recent", endpoint(a.recent))
 	mux.Handle("GET "+APIPrefix+"nodes", endpoint(a.nodes, "page_size", "page_token", "state", "zone", "name_contains"))
 	mux.Handle("GET "+APIPrefix+"nodes/{name}", endpoint(a.node))
 	mux.Handle("GET "+APIPrefix+"nodes/{name}/snapshot", endpoint(a.snapshot, "page_size", "page_token", "namespace", "service", "search"))
-	mux.Handle("GET "+APIPrefix+"nodes/{name}/explain", endpoint(a.explain, "service", "address"))
+	mux.Handle("GET "+APIPrefix+"nodes/{name}/explain", endpoint(a.explain, "service", "address", "pod"))
+	mux.Handle("GET "+APIPrefix+"explain", endpoint(a.explain, "service", "address", "pod"))
+	mux.Handle("GET "+APIPrefix+"services", endpoint(a.services, "search", "page_size", "page_token"))
+	mux.Handle("GET "+APIPrefix+"history", endpoint(a.history, "service", "node", "since", "limit"))
 	return confine(gzhttp.GzipHandler(mux))
 }
 
@@ -102,28 +108,19 @@ func (a *api) nodes(r *http.Request, q query) (message, error) {
 	return message{page}, err
 }
 
-func (a *api) node(r *http.Request, _ query) (message, error) {
+func (a *api) node(r *http.Request, q query) (message, error) {
+	node, err := a.judgedNode(r, q)
+	return node.Status, err
+}
+
+func (a *api) judgedNode(r *http.Request, _ query) (judged, error) {
 	name := r.PathValue("name")
 	page, err := a.inspect.ListNodes(r.Context(), &pb.ListNodesRequest{Name: name})
 	if err != nil {
-		return message{}, err
+		return judged{}, err
 	}
 	if len(page.GetNodes()) == 0 {
-		return message{}, status.Errorf(codes.NotFound, "the fleet has no node named %q", name)
+		return judged{}, status.Errorf(codes.NotFound, "the fleet has no node named %q", name)
 	}
-	return message{page.GetNodes()[0]}, nil
-}
-
-func (a *api) explain(r *http.Request, q query) (message, error) {
-	request := &pb.ExplainRequest{Node: r.PathValue("name")}
-	switch {
-	case q.Has("service") == q.Has("address"):
-		return message{}, status.Error(codes.InvalidArgument, "give either service=NAMESPACE/NAME or address=IP:PORT")
-	case q.Has("service"):
-		request.Subject = &pb.ExplainRequest_Service{Service: q.Get("service")}
-	default:
-		request.Subject = &pb.ExplainRequest_Address{Address: q.Get("address")}
-	}
-	explanation, err := a.inspect.Explain(r.Context(), request)
-	return message{explanation}, err
+	return judge(page.GetNodes()[0], page.GetReplicas()), nil
 }

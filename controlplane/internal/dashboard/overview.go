@@ -8,17 +8,21 @@ import (
 	"sort"
 	"time"
 
+	"github.com/switchyard-proxy/switchyard/internal/verdict"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
 const (
 	usualWorst = 25
 	mostWorst  = 500
+	// mostFound bounds the Services that a search lists.
+	mostFound = 6
 )
 
 // overview is all that the fleet's page shows, in a few bytes for each node.
 type overview struct {
 	Time     time.Time      `json:"time"`
+	Troubles []string       `json:"troubles"`
 	Replicas []message      `json:"replicas"`
 	Causes   []tally[cause] `json:"causes"`
 	Agents   []tally[agent] `json:"agents"`
@@ -34,9 +38,29 @@ type overview struct {
 	// These have one entry for each node, in the order of Zones.
 	States   string  `json:"states"`   // a NodeState's number
 	Selected string  `json:"selected"` // 1 if the filters select it, else 0
+	Troubled string  `json:"troubled"` // 1 if it needs attention, else 0
 	LagMs    []int64 `json:"lagMs"`
 
-	Worst []message `json:"worst"` // of those selected
+	// These two are the worst of those selected.
+	Worst   []message `json:"worst"`
+	Remarks []remark  `json:"remarks"`
+	// Services is left out unless there is a search.
+	Services *message `json:"services,omitempty"`
+}
+
+// remark is what `switchyard status` says of a node.
+type remark struct {
+	Troubled bool   `json:"troubled"`
+	Cause    string `json:"cause"`
+}
+
+type judged struct {
+	Status message `json:"status"`
+	remark
+}
+
+func judge(node *pb.NodeStatus, replicas []*pb.ReplicaStatus) judged {
+	return judged{message{node}, remark{verdict.Usual.NeedsAttention(node), verdict.Cause(node, replicas)}}
 }
 
 func (a *api) overview(r *http.Request, q query) (overview, error) {
@@ -48,12 +72,12 @@ func (a *api) overview(r *http.Request, q query) (overview, error) {
 	if err != nil {
 		return overview{}, err
 	}
-	c, err := a.status.get(r.Context(), a.inspect)
+	c, err := a.status.get(r.Context(), statusLife, a.readStatus)
 	if err != nil {
 		return overview{}, err
 	}
 	o := overview{
-		Time: c.taken.UTC(), Replicas: messages(c.replicas), Causes: c.causes, Agents: c.agents,
+		Time: c.taken.UTC(), Troubles: append([]string{}, c.troubles...), Remarks: []remark{}, Replicas: messages(c.replicas), Causes: c.causes, Agents: c.agents,
 		Layout: c.layout, LagMs: make([]int64, len(c.nodes)),
 	}
 	if c.migration != nil {
@@ -66,15 +90,26 @@ func (a *api) overview(r *http.Request, q query) (overview, error) {
 		o.Zones = c.zones
 	}
 	var worst []*pb.NodeStatus
-	states, selected, search := make([]byte, len(c.nodes)), make([]byte, len(c.nodes)), q.search()
+	states, selected, troubled, search := make([]byte, len(c.nodes)), make([]byte, len(c.nodes)), make([]byte, len(c.nodes)), q.search()
 	for i, node := range c.nodes {
-		states[i], selected[i], o.LagMs[i] = '0'+byte(node.GetState()), '0', node.GetLag().AsDuration().Milliseconds()
+		states[i], selected[i], troubled[i], o.LagMs[i] = '0'+byte(node.GetState()), '0', '0', node.GetLag().AsDuration().Milliseconds()
+		if verdict.Usual.NeedsAttention(node) {
+			troubled[i] = '1'
+		}
 		if (len(wanted) == 0 || slices.Contains(wanted, node.GetState())) && search.findsNode(node) {
 			selected[i], worst = '1', keepWorst(worst, node, limit)
 		}
 	}
-	o.States, o.Selected, o.Worst = string(states), string(selected), messages(worst)
-	return o, nil
+	o.States, o.Selected, o.Troubled, o.Worst = string(states), string(selected), string(troubled), messages(worst)
+	for _, node := range worst {
+		o.Remarks = append(o.Remarks, judge(node, c.replicas).remark)
+	}
+	if search != "" {
+		var found *pb.ListServicesResponse
+		found, err = a.inspect.ListServices(r.Context(), &pb.ListServicesRequest{Search: string(search), PageSize: mostFound})
+		o.Services = &message{found}
+	}
+	return o, err
 }
 
 // keepWorst adds a node to a sorted list of at most limit, behind its equals.
@@ -109,7 +144,7 @@ func worseFirst(a, b *pb.NodeStatus) int {
 		if node.GetState() != pb.NodeState_NODE_STATE_BEHIND {
 			return 0
 		}
-		return bits.Len64(uint64(node.GetLag().AsDuration() / normalLag))
+		return bits.Len64(uint64(node.GetLag().AsDuration() / verdict.DefaultMaxLag))
 	}
 	return cmp.Or(cmp.Compare(weight(b), weight(a)), cmp.Compare(lateness(b), lateness(a)), cmp.Compare(b.GetFaultCount(), a.GetFaultCount()))
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net/http"
+	"slices"
 
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
@@ -29,6 +30,16 @@ func (a *api) snapshot(r *http.Request, q query) (snapshotPage, error) {
 		return snapshotPage{}, err
 	}
 	c := &collector{ctx: r.Context(), after: q.Get("page_token"), search: q.search(), room: size}
+	// A view lacks some addresses that lead to a Service, such as an unready pod's.
+	if c.search != "" {
+		found, err := a.inspect.ListServices(r.Context(), &pb.ListServicesRequest{Search: string(c.search), PageSize: mostServices, PageToken: c.after})
+		if err != nil {
+			return snapshotPage{}, err
+		}
+		for _, service := range found.GetServices() {
+			c.found = append(c.found, service.GetName())
+		}
+	}
 	err = a.inspect.GetSnapshot(&pb.GetSnapshotRequest{Node: r.PathValue("name"), Namespace: q.Get("namespace"), Service: q.Get("service")}, c)
 	if err == nil {
 		err = c.keep()
@@ -50,7 +61,8 @@ type collector struct {
 	ctx    context.Context
 	after  string
 	search search
-	room   int // for Services, each with all its families
+	found  []string // by ListServices, sorted
+	room   int      // for Services, each with all its families
 
 	summary   *pb.SnapshotSummary
 	current   *pb.ServiceView // more of it may follow
@@ -84,7 +96,7 @@ func (c *collector) keep() error {
 		return nil
 	}
 	addresses := addressesOf(service)
-	if !c.search.findsIn(service.GetName()) && !c.search.findsIn(addresses...) {
+	if _, found := slices.BinarySearch(c.found, service.GetName()); !found && !c.search.findsIn(service.GetName()) && !c.search.findsIn(addresses...) {
 		return nil
 	}
 	if len(c.kept) == 0 || c.kept[len(c.kept)-1].GetName() != service.GetName() {

@@ -7,20 +7,16 @@ import (
 	"maps"
 	"slices"
 	"strconv"
-	"sync"
 	"time"
 
 	"github.com/zeebo/xxh3"
 
+	"github.com/switchyard-proxy/switchyard/internal/verdict"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
 const (
-	// statusLife is how long a fleet status is shared, so that a room full of open
-	// pages costs the replicas no more than one.
 	statusLife = time.Second
-	// normalLag is the lag up to which a change is merely on its way. page/looks.js has it too.
-	normalLag = 5 * time.Second
 	// mostCauses bounds the causes in a fleet status.
 	mostCauses = 5
 )
@@ -35,6 +31,7 @@ type fleetStatus struct {
 	causes    []tally[cause]
 	agents    []tally[agent]
 	migration *pb.Migration   // nil unless one is under way
+	troubles  []string        // as `switchyard status` has them
 	guard     *pb.GuardStatus // nil if there is no hold and no outage
 }
 
@@ -61,26 +58,11 @@ type tally[T comparable] struct {
 	text  string // for an order among equals
 }
 
-type statusCache struct {
-	mu     sync.Mutex
-	latest *fleetStatus
-}
-
-func (s *statusCache) get(ctx context.Context, inspect pb.InspectServer) (_ *fleetStatus, err error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.latest != nil && time.Since(s.latest.taken) < statusLife {
-		return s.latest, nil
-	}
-	// Others will be given the result, so this caller's leaving must not cut it short.
-	s.latest, err = readStatus(context.WithoutCancel(ctx), inspect)
-	return s.latest, err
-}
-
-func readStatus(ctx context.Context, inspect pb.InspectServer) (*fleetStatus, error) {
+func (a *api) readStatus(ctx context.Context) (*fleetStatus, error) {
 	c, byZone := &fleetStatus{zones: []zone{}}, map[string][]*pb.NodeStatus{}
+	var summary *pb.FleetSummary
 	for token, more := "", true; more; more = token != "" {
-		page, err := inspect.ListNodes(ctx, &pb.ListNodesRequest{PageSize: largestPage, PageToken: token})
+		page, err := a.inspect.ListNodes(ctx, &pb.ListNodesRequest{PageSize: largestPage, PageToken: token})
 		if err != nil {
 			return nil, err
 		}
@@ -88,12 +70,13 @@ func readStatus(ctx context.Context, inspect pb.InspectServer) (*fleetStatus, er
 		for _, node := range page.GetNodes() {
 			byZone[node.GetZone()] = append(byZone[node.GetZone()], node)
 		}
-		c.guard = page.GetSummary().GetGuard()
-		c.replicas, c.migration, token = page.GetReplicas(), page.GetSummary().GetMigration(), page.GetNextPageToken()
+		c.replicas, summary, token = page.GetReplicas(), page.GetSummary(), page.GetNextPageToken()
 	}
 	for _, name := range slices.Sorted(maps.Keys(byZone)) {
 		c.nodes = append(c.nodes, byZone[name]...)
 	}
+	c.guard, c.migration = summary.GetGuard(), summary.GetMigration()
+	c.troubles = verdict.Usual.Troubles(&pb.ListNodesResponse{Nodes: c.nodes, Replicas: c.replicas, Summary: summary})
 	layout, causes, agents := xxh3.New(), map[cause]int{}, map[agent]int{}
 	for i, node := range c.nodes {
 		if i == 0 || node.GetZone() != c.nodes[i-1].GetZone() {

@@ -62,9 +62,14 @@ func (a *Agent) Report(report *pb.Report) (previous *pb.Report) {
 		a.confirmed = max(a.confirmed, report.GetAppliedRevision())
 	}
 	if applied := previous.GetAppliedRevision(); a.stream != nil && applied > 0 && report.GetAppliedRevision() > applied {
-		// A report may cover many revisions, and tells only when the newest reached the kernel.
+		// The last sync is older than the revision if that needed no write, but an agent of the first release gives nothing better.
+		age := report.GetLastSyncAge().AsDuration()
+		if writes := report.GetWrites(); len(writes) > 0 {
+			age = time.Duration(writes[len(writes)-1].GetAgeMicros()) * time.Microsecond
+		}
+		// A report may cover many revisions, and only the newest is counted.
 		if published, exists := a.stream.OldestAfter(report.GetAppliedRevision() - 1); exists {
-			a.fleet.propagation.observe(now, max(now.Sub(published)-report.GetLastSyncAge().AsDuration(), 0))
+			a.fleet.propagation.observe(now, max(now.Sub(published)-age, 0))
 		}
 	}
 	return previous

@@ -38,7 +38,6 @@ type draft struct {
 
 // Prepare is called before the view takes a batch in.
 func (h *History) Prepare(batch objects.Batch, v *view.View) *Batch {
-	defer h.worked(time.Now())
 	b := &Batch{history: h, view: v, drafts: map[state.Name]*draft{}, rezoned: map[string]string{}}
 	for name := range batch.Services {
 		b.draft(name)
@@ -71,7 +70,6 @@ func (b *Batch) draft(name state.Name) *draft {
 
 // Expect is called before the outcome is published, since an agent may report it at once.
 func (b *Batch) Expect(outcome view.Outcome, number uint64) {
-	defer b.history.worked(time.Now())
 	for _, edit := range outcome.Edits {
 		if edit.Name == state.Unnamed {
 			continue
@@ -92,7 +90,6 @@ func (b *Batch) Expect(outcome view.Outcome, number uint64) {
 // Record is called once the outcome has been published.
 func (b *Batch) Record() {
 	h, at := b.history, time.Now()
-	defer h.worked(at)
 	if b.revision != nil {
 		at = b.revision.published
 	}

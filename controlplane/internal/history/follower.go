@@ -57,7 +57,6 @@ func (f *Follower) Report(report *pb.Report) {
 	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	defer h.worked(time.Now())
 	if h.followers[f.node] != f {
 		return
 	}

@@ -12,11 +12,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
-	"github.com/switchyard-proxy/switchyard/internal/metric"
 	"github.com/switchyard-proxy/switchyard/internal/state"
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
@@ -33,7 +31,6 @@ const (
 // History is safe for concurrent use.
 type History struct {
 	maxBytes int
-	busy     prometheus.Counter
 
 	mu       sync.Mutex
 	entries  list.List // of *entry, the oldest first
@@ -84,14 +81,11 @@ func (e *entry) decode() *pb.HistoryEntry {
 }
 
 // New returns an empty history of about maxBytes at most.
-func New(maxBytes int, metrics prometheus.Registerer) *History {
+func New(maxBytes int) *History {
 	return &History{
 		maxBytes: maxBytes, horizon: time.Now(), subjects: map[string]*subject{}, followers: map[string]*Follower{}, states: map[string]*nodeState{},
-		busy: metric.With(metrics).Counter("switchyard_history_seconds_total", "Time spent recording the history."),
 	}
 }
-
-func (h *History) worked(since time.Time) { h.busy.Add(time.Since(since).Seconds()) }
 
 func newEntry(at time.Time, content *pb.HistoryEntry) *entry {
 	return &entry{id: rand.Uint64(), at: at, encoded: state.Record(state.Marshal(content))}

@@ -52,7 +52,6 @@ func (h *History) Watch(ctx context.Context, fleet func() Fleet) {
 	for gap := minLookGap; pause.For(ctx, gap); {
 		began := time.Now()
 		h.look(fleet(), began)
-		h.worked(began)
 		gap = max(minLookGap, lookSpacing*time.Since(began))
 	}
 }

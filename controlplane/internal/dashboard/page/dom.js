@@ -56,12 +56,3 @@ export function onPress(element, act) {
     if (button) act(button.dataset.key);
   });
 }
-
-// onTyping calls act when typing pauses.
-export function onTyping(input, act) {
-  let timer;
-  input.addEventListener("input", () => {
-    clearTimeout(timer);
-    timer = setTimeout(act, 120);
-  });
-}

@@ -29,7 +29,14 @@ export function bytes(n) {
   return `${(n / 1000 ** power).toFixed(power ? 1 : 0)} ${["B", "kB", "MB", "GB"][power]}`;
 }
 
-export const clock = (time) => new Date(time).toLocaleTimeString([], { hour12: false });
+// clock gives the day only if that is not today.
+export function clock(time) {
+  const date = new Date(time);
+  const day = date.toDateString() === new Date().toDateString() ? "" : `${date.toLocaleDateString([], { month: "short", day: "numeric" })} `;
+  return day + date.toLocaleTimeString([], { hour12: false });
+}
+
+export const some = (listed, rest) => [listed, rest > 0 && ` and ${number(rest)} more`];
 
 // words turns VERDICT_NOT_READY into "not ready".
 export const words = (value) => value.split("_").slice(1).join(" ").toLowerCase();

@@ -56,6 +56,7 @@ export class Grid {
       Object.assign(this.canvas.style, { width: `${pen.columns * pen.width}px`, height: `${rows * pen.height}px` });
       Object.assign(context, { font: pen.font, fillStyle: pen.ink, textBaseline: "middle" });
     }
+    const short = pen.named && shortener(nodes.map(({ name }) => name));
     nodes.forEach((node, i) => {
       const old = this.#drawn[i];
       if (old?.look === node.look && old.selected === node.selected && (!pen.named || old.name === node.name)) return;
@@ -65,15 +66,28 @@ export class Grid {
       if (old) context.clearRect(x, y, width, height);
       context.globalAlpha = node.selected ? 1 : 0.18;
       context.drawImage(pen.sprites[looks.indexOf(node.look)], x, y);
-      if (pen.named) context.fillText(fit(context, node.name, width - 1.2 * height), x + height, y + height / 2);
+      if (pen.named) context.fillText(fit(context, node.name, short, width - 1.2 * height), x + height, y + height / 2);
     });
     this.#drawn = nodes;
   }
 }
 
-// fit shortens a name from the front, since nodes differ at the end.
-function fit(context, name, width) {
-  let text = name;
-  for (let cut = 1; cut < name.length && context.measureText(text).width > width; cut++) text = `…${name.slice(cut)}`;
+// shortener returns a function that cuts off an ending which tells none of the names apart: their domain, or else what they all share.
+function shortener(names) {
+  const host = (name) => name.split(".")[0];
+  if (names.some((name) => name.includes(".")) && new Set(names.map(host)).size === names.length) return host;
+  let shared = 0;
+  while (names.length > 1 && names.every((name) => name.length > shared + 1 && name.at(-shared - 1) === names[0].at(-shared - 1))) shared++;
+  const ending = names[0].slice(names[0].length - shared).match(/[-.].*/)?.[0] ?? "";
+  return (name) => name.slice(0, name.length - ending.length);
+}
+
+// fit drops that ending first, and then shortens a name from the front.
+function fit(context, name, short, width) {
+  const fits = (text) => context.measureText(text).width <= width;
+  if (fits(name)) return name;
+  const kept = short(name) === name ? name : `${short(name)}…`;
+  let text = kept;
+  for (let cut = 1; cut < kept.length && !fits(text); cut++) text = `…${kept.slice(cut)}`;
   return text;
 }

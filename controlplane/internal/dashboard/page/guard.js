@@ -1,8 +1,7 @@
 // What the endpoint guard has found.
 
 import { byId, html, quiet, show } from "./dom.js";
-import { ago, count, duration, millis, number } from "./format.js";
-import { failing, stale } from "./looks.js";
+import { ago, count, duration, millis } from "./format.js";
 
 const mostHolds = 5;
 
@@ -15,10 +14,6 @@ const reasons = {
 
 export const held = ({ enforced, timeLeft, reason, subject }) =>
   `${enforced ? "held" : "would be held"} for at most ${duration(millis(timeLeft))} more, because ${reasons[reason]?.(subject) ?? `of ${subject}`}`;
-
-export const guardVerdict = ({ outage, endpoints }) =>
-  outage ? [failing, `${number(outage.services)} of ${count(outage.outOf, "Service")} have lost all their endpoints`]
-    : [stale, `Kubernetes seems wrong about ${count(endpoints, "endpoint")}`];
 
 export function showGuard(guard) {
   byId("guard-card").hidden = !guard;

@@ -22,7 +22,7 @@ function merge(replicas) {
 export function showLatency(replicas, now, live) {
   const points = merge(replicas);
   if (points.length === 0) {
-    show(byId("latency"), html("p", { class: "empty" }, "No change has reached a node in the last 15 minutes."));
+    show(byId("latency"), html("p", { class: "empty" }, "No arrival is on record for the last 15 minutes."));
     return;
   }
   const last = points.at(-1);

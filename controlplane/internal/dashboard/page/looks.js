@@ -1,7 +1,6 @@
 // How each state is shown. Each has a shape and a word, so that none depends on its colour.
 
 import { html, svg } from "./dom.js";
-import { millis } from "./format.js";
 
 // Shapes fill a 10 by 10 box, by the even-odd rule. The quiet ones are smaller.
 const shapes = {
@@ -26,7 +25,7 @@ export const states = [
   look("failing", "Failing", "cross", 5, "Its kernel writes fail, for all Services or for some."),
   look("stale", "Stale", "diamond", 4, "Its agent is silent, or its replica is cut off. Its rules may be old."),
   look("disconnected", "Disconnected", "ring", 3, "Its agent’s stream has ended. Its last rules stay in place."),
-  look("no_agent", "No agent", "dash", 2, "No agent has connected for it."),
+  look("no_agent", "No agent", "dash", 2, "No replica knows of an agent for it."),
   look("shadow", "Shadow", "half", 0, "Its agent follows the view and writes nothing."),
 ];
 export const [inSync, behind, failing, stale, disconnected, noAgent, shadow] = states;
@@ -40,18 +39,16 @@ export const proxies = {
 // Every node is behind for a moment at every change, which is no cause for alarm.
 export const updating = look("updating", "Updating", "dot", 0, "A change is on its way to its kernel.");
 export const unknown = look("unknown", "Unknown", "frame", 6, "This page cannot tell how it is doing now.");
-export const looks = [...states, updating, unknown];
+export const faulty = look("faulty", "In sync, with a fault", "triangle", 1, "Its kernel holds the current view, and its agent reports a fault.");
+export const looks = [...states, updating, faulty, unknown];
 
-// The server's calmLag.
-const calmLag = 5000;
-
-export function lookOf(state, lag) {
-  return state === behind && lag < calmLag ? updating : (state ?? unknown);
+// The server says whether a node is troubled, by the rules of `switchyard status`.
+export function lookOf(state, troubled) {
+  if (state === behind && !troubled) return updating;
+  return state === inSync && troubled ? faulty : (state ?? unknown);
 }
 
-export function lookOfNode(node) {
-  return lookOf(states.find(({ id }) => `NODE_STATE_${id.toUpperCase()}` === node.state), millis(node.lag));
-}
+export const lookOfNode = (node, troubled) => lookOf(states.find(({ id }) => `NODE_STATE_${id.toUpperCase()}` === node.state), troubled);
 
 export const glyph = ({ id, shape }) =>
   svg("svg", { class: `glyph ${id}`, viewBox: "0 0 10 10", "aria-hidden": true }, svg("path", { d: shape }));

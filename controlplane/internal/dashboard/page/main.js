@@ -1,41 +1,55 @@
-// Routing. The fragment holds all state, so that any view can be bookmarked:
-// #/?search=TEXT&state=STATE for the fleet, and #/nodes/NAME for a node.
+// Routing. The fragment names the page and all its choices, so that any view can be shared.
 
-import { byId, onTyping } from "./dom.js";
+import { byId } from "./dom.js";
 import * as fleet from "./fleet.js";
 import * as node from "./node.js";
+import { change, here, remember } from "./place.js";
+import { SearchBox } from "./search.js";
+import * as service from "./service.js";
+import * as services from "./services.js";
 
-const search = byId("search");
+// A page has enter(name, search) and leave(). follow(parameters) is called after enter, and whenever they change.
+const routes = [[/^\/nodes\/([^/]+)$/, node], [/^\/services\/([^/]+\/[^/]+)$/, service], [/^\/services$/, services]];
+
+let current; // { page, name }
+
+const lists = (page) => page === fleet || page === services;
+
+const search = new SearchBox("search", (text) => {
+  if (lists(current.page)) change({ search: [text], page: [] });
+  else location.assign(`#/?${new URLSearchParams({ search: text })}`);
+});
+
+function find(path) {
+  const [pattern, page] = routes.find(([pattern]) => pattern.test(path)) ?? [/^/, fleet];
+  try {
+    return { page, name: decodeURIComponent(path.match(pattern)[1] ?? "") };
+  } catch {
+    return { page: fleet, name: "" }; // a damaged link leads to the fleet
+  }
+}
 
 function route() {
-  const { pathname, searchParams } = URL.parse(location.hash.slice(1), location.origin) ?? new URL(location.origin);
-  const name = nodeName(pathname);
-  if (name) {
-    fleet.leave();
-    node.enter(name);
-    return;
+  const { pathname, searchParams } = here();
+  const { page, name } = find(pathname);
+  if (page !== current?.page || name !== current.name) {
+    current?.page.leave();
+    current = { page, name };
+    page.enter(name, search);
   }
-  node.leave();
-  byId("back").hash = location.hash || "#/";
-  if (document.activeElement !== search) search.value = searchParams.get("search") ?? "";
-  fleet.enter(searchParams);
+  if (page === fleet) byId("back").hash = location.hash || "#/";
+  if (page === services) byId("back-to-services").hash = location.hash;
+  byId("to-services").ariaCurrent = page === services ? "page" : null;
+  search.set((lists(page) && searchParams.get("search")) || "");
+  page.follow(searchParams);
+  remember();
 }
-
-function nodeName(path) {
-  try {
-    return decodeURIComponent(path.match(/^\/nodes\/([^/]+)$/)?.[1] ?? "");
-  } catch {
-    return ""; // a damaged link leads to the fleet
-  }
-}
-
-onTyping(search, () => fleet.filter("search", [search.value].filter(Boolean)));
 
 addEventListener("keydown", (event) => {
   if (event.key === "/" && !event.target.closest("input, dialog") && !event.ctrlKey && !event.metaKey) {
     event.preventDefault();
-    search.select();
-    search.focus();
+    search.input.select();
+    search.input.focus();
   }
 });
 

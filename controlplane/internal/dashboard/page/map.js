@@ -4,7 +4,7 @@ import { byId, html, quiet, show } from "./dom.js";
 import { count, duration, number } from "./format.js";
 import { Grid, Pen } from "./grid.js";
 import { badge, glyph, looks, updating } from "./looks.js";
-import { nodeLink } from "./node.js";
+import { change, nodeLink, remember } from "./place.js";
 
 const map = byId("map");
 const tip = byId("tip");
@@ -20,6 +20,11 @@ const panels = []; // { section, header, grid } for each zone
 
 export function showMap(newZones) {
   given = newZones;
+  draw();
+}
+
+export function orderMap(worstFirst) {
+  order.setAttribute("aria-pressed", worstFirst);
   draw();
 }
 
@@ -79,6 +84,7 @@ function pointAtMouse({ target, offsetX, offsetY }) {
 }
 
 function open() {
+  remember();
   if (cursor) location.hash = nodeLink(nodeAt(cursor).name);
 }
 
@@ -117,9 +123,6 @@ map.addEventListener("click", (event) => {
   open();
 });
 
-order.addEventListener("click", () => {
-  order.setAttribute("aria-pressed", order.getAttribute("aria-pressed") !== "true");
-  draw();
-});
+order.addEventListener("click", () => change({ order: [order.ariaPressed === "true" && "name"] }));
 addEventListener("resize", draw);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);

@@ -1,25 +1,28 @@
 // A node's page.
 
 import { byId, html, quiet, show } from "./dom.js";
-import { closeExplanation } from "./explain.js";
+import { followExplanation } from "./explain.js";
 import { absent, ago, bytes, count, duration, millis } from "./format.js";
 import { linkDown, linkUp } from "./link.js";
 import { badge, lookOfNode, proxies, unknown } from "./looks.js";
+import { arrive, shown } from "./place.js";
 import { Poll } from "./server.js";
-import { enterView, leaveView } from "./view.js";
-
-export const nodeLink = (name) => `#/nodes/${encodeURIComponent(name)}`;
+import { enterView, followView, leaveView } from "./view.js";
 
 let name;
 let last; // answer
 
 const poll = new Poll({
   period: 2000,
-  request: () => [`nodes/${encodeURIComponent(name)}`],
+  request: () => [`overview/nodes/${encodeURIComponent(name)}`],
   onAnswer(answer) {
     last = answer;
     linkUp();
-    render(lookOfNode(answer.data));
+    const { status, troubled, cause } = answer.data;
+    const look = lookOfNode(status, troubled);
+    // Errors have a card of their own.
+    render(look, cause && !status.error && !status.faultCount ? `${cause[0].toUpperCase()}${cause.slice(1)}.` : look.meaning);
+    shown("node");
   },
   onLoss(error) {
     if (error.status === 404) {
@@ -37,22 +40,27 @@ export function enter(newName) {
   [name, last] = [newName, undefined];
   render(unknown, "Asking…");
   byId("node").hidden = false;
-  byId("node-heading").focus();
+  arrive(["node", "view"], byId("node-heading"));
   poll.start();
   enterView(name);
+}
+
+export function follow(parameters) {
+  followView(parameters);
+  followExplanation(name, parameters.get("explain") ?? undefined);
 }
 
 export function leave() {
   poll.stop();
   leaveView();
-  closeExplanation();
+  followExplanation();
   byId("node").hidden = true;
 }
 
 function render(look, meaning = look.meaning) {
   document.title = `${name} · Switchyard`;
   show(byId("node-heading"), html("h1", null, name, badge(look)), html("p", { class: "quiet" }, meaning));
-  const node = last?.data;
+  const node = last?.data.status;
   byId("facts").hidden = byId("view-card").hidden = !node;
   byId("errors-card").hidden = !node?.error && !node?.faultCount;
   if (!node) return;

@@ -4,6 +4,25 @@ const patience = 10_000;
 // An answer older than this says nothing of the present.
 const shelfLife = 15_000;
 
+// Each change of a filter or a page drops the request under way. So one timer for all of them
+// runs from the first request that has had no answer, and tells each running Poll of the loss.
+const running = new Set();
+const silence = new Error(`no answer in ${patience / 1000} seconds`);
+let watchdog;
+let silent = false;
+
+function expectAnswer() {
+  watchdog ??= setTimeout(() => {
+    silent = true;
+    running.forEach((poll) => poll.onLoss(silence));
+  }, patience);
+}
+
+function noteAnswer() {
+  clearTimeout(watchdog);
+  [watchdog, silent] = [undefined, false];
+}
+
 // ask returns { data, now }, where now is the server's time. What it throws has
 // a status if the server answered.
 export async function ask(path, parameters, signal, timeout = patience) {
@@ -13,7 +32,9 @@ export async function ask(path, parameters, signal, timeout = patience) {
       signal: AbortSignal.any([signal, AbortSignal.timeout(timeout)]),
     });
     body = await response.text();
+    noteAnswer();
   } catch (error) {
+    if (error.name === "TypeError") noteAnswer(); // a refusal is no silence
     throw new Error(error.name === "TimeoutError" ? `no answer in ${timeout / 1000} seconds` : "the connection failed");
   }
   if (!response.ok) {
@@ -41,7 +62,10 @@ export class Poll {
     const resumed = this.#round !== null;
     this.stop();
     const round = (this.#round = new AbortController());
+    running.add(this);
+    expectAnswer();
     if (!resumed) this.#answered = Date.now();
+    if (!resumed && silent) this.onLoss(silence);
     if (Date.now() - this.#answered > shelfLife && !document.hidden) {
       this.#answered = Infinity; // said once
       this.onLoss(new Error("the last answer is too old"));
@@ -63,6 +87,7 @@ export class Poll {
   stop() {
     this.#round?.abort();
     this.#round = null;
+    running.delete(this);
     clearTimeout(this.#timer);
   }
 }

@@ -1,37 +1,41 @@
 // A node's view: its Services, a page at a time.
 
-import { byId, html, onPress, onTyping, quiet, show } from "./dom.js";
-import { explain } from "./explain.js";
-import { duration, millis, number, words } from "./format.js";
+import { byId, html, onPress, quiet, show } from "./dom.js";
+import { openExplanation } from "./explain.js";
+import { count, duration, millis, number, words } from "./format.js";
+import { pager, pageToken } from "./pager.js";
+import { change, serviceLink, shown } from "./place.js";
+import { SearchBox } from "./search.js";
 import { Poll } from "./server.js";
 
 const pageSize = 50;
 const mostEndpoints = 8;
-const search = byId("view-search");
+const search = new SearchBox("view-search", (text) => change({ search: [text], page: [] }));
+const showPages = pager("previous", "next");
 
 let node;
-let tokens = []; // of the pages up to this one
-let nextToken = "";
+let text = "";
 
 const poll = new Poll({
   period: 4000,
-  request: () => [`nodes/${encodeURIComponent(node)}/snapshot`, { search: search.value, page_size: pageSize, page_token: tokens.at(-1) ?? "" }],
+  request: () => [`nodes/${encodeURIComponent(node)}/snapshot`, { search: text, page_size: pageSize, page_token: pageToken() }],
   onAnswer: ({ data }) => render(data),
   onLoss: ({ message }) => showInstead(`The view cannot be read: ${message}`),
 });
 
 export function enterView(name) {
-  [node, search.value] = [name, ""];
+  node = name;
+  search.input.blur();
+  search.found();
   showInstead("Asking…");
-  turnTo([]);
+}
+
+export function followView(parameters) {
+  search.set((text = parameters.get("search") ?? ""));
+  poll.start();
 }
 
 export const leaveView = () => poll.stop();
-
-function turnTo(newTokens) {
-  [tokens, nextToken] = [newTokens, ""];
-  poll.start();
-}
 
 function showInstead(text) {
   show(byId("view-summary"));
@@ -39,17 +43,18 @@ function showInstead(text) {
 }
 
 function render({ summary, services, nextPageToken }) {
-  nextToken = nextPageToken;
-  // Not the disabled attribute, which would take the focus away on the last page.
-  byId("previous").ariaDisabled = tokens.length === 0;
-  byId("next").ariaDisabled = !nextToken;
-  if (services.length === 0) showInstead(search.value ? "No Service matches." : "There are no Services.");
+  showPages(nextPageToken);
+  if (services.length === 0) showInstead(text ? "No Service matches." : "There are no Services.");
   else show(byId("view"), services.map(rows));
   show(byId("view-summary"), [
     ...summary.addresses, `digest ${summary.digest.slice(0, 12)}`,
     !summary.nodeExists && "no such Node in the API",
     summary.stale && "may be out of date: this replica has lost the API server",
   ].filter(Boolean).join(" · "));
+  const names = [...new Set(services.map(({ name }) => name))];
+  const whole = !nextPageToken && !pageToken();
+  search.found(text, count(names.length, "Service") + (whole ? "" : " on this page"), whole && names.length === 1 && (() => openExplanation(names[0])));
+  shown("view");
 }
 
 function traits(service) {
@@ -75,7 +80,7 @@ function rows(service) {
   const local = [service.internalTrafficPolicy, service.externalTrafficPolicy].includes("Local");
   const tall = { rowspan: service.ports.length };
   return service.ports.map((port, i) => html("tr", null,
-    i === 0 && html("td", tall, html("strong", null, service.name), html("p", { class: "quiet traits" }, traits(service))),
+    i === 0 && html("td", tall, html("a", { href: serviceLink(service.name), "data-key": `to ${service.name}` }, html("strong", null, service.name)), html("p", { class: "quiet traits" }, traits(service))),
     html("td", null, port.name, " ", quiet(words(port.protocol).toUpperCase())),
     html("td", null, port.frontends.map(({ kind, address }) => html("p", null, html("span", { class: "code" }, address), " ", quiet(kind)))),
     html("td", null, endpoints(hints[port.selectedBy], port.clusterEndpoints), local && endpoints("on this node", port.localEndpoints)),
@@ -83,7 +88,4 @@ function rows(service) {
   ));
 }
 
-onTyping(search, () => turnTo([]));
-onPress(byId("view"), (service) => explain(node, service));
-byId("previous").addEventListener("click", () => turnTo(tokens.slice(0, -1)));
-byId("next").addEventListener("click", () => nextToken && turnTo([...tokens, nextToken]));
+onPress(byId("view"), openExplanation);
