@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/time/rate"
 	discoveryv1 "k8s.io/api/discovery/v1"
+	"k8s.io/utils/ptr"
 
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 	"github.com/switchyard-proxy/switchyard/test/lab"
@@ -54,18 +55,25 @@ func (h *hooks) await(ctx context.Context) error {
 	})
 }
 
-// deletable returns the slices from which one write takes a pod for good, and the agent of each pod's node.
+// soleSlices returns those that are their Service's only one, so that one write takes a pod away for good.
+func soleSlices(all []*discoveryv1.EndpointSlice) []*discoveryv1.EndpointSlice {
+	slicesOf := map[string]int{}
+	for _, slice := range all {
+		slicesOf[slice.Labels[discoveryv1.LabelServiceName]]++
+	}
+	return slices.DeleteFunc(all, func(slice *discoveryv1.EndpointSlice) bool {
+		return len(slice.Endpoints) == 0 || slicesOf[slice.Labels[discoveryv1.LabelServiceName]] > 1
+	})
+}
+
+// deletable returns the sole slices whose first pod has an agent, and the agents by node.
 func (f *crowd) deletable() (all []*discoveryv1.EndpointSlice, agents map[string]*simulated.Agent) {
-	agents, slicesOf := map[string]*simulated.Agent{}, map[string]int{}
+	agents = map[string]*simulated.Agent{}
 	for _, agent := range f.agents {
 		agents[agent.Node()] = agent
 	}
-	for _, slice := range f.churnable {
-		slicesOf[slice.Labels[discoveryv1.LabelServiceName]]++
-	}
-	return slices.DeleteFunc(slices.Clone(f.churnable), func(slice *discoveryv1.EndpointSlice) bool {
-		node := slice.Endpoints[0].NodeName
-		return f.flipped[slice] || slicesOf[slice.Labels[discoveryv1.LabelServiceName]] > 1 || node == nil || agents[*node] == nil
+	return slices.DeleteFunc(slices.Clone(f.sole), func(slice *discoveryv1.EndpointSlice) bool {
+		return agents[ptr.Deref(slice.Endpoints[0].NodeName, "")] == nil
 	}), agents
 }
 

@@ -84,7 +84,7 @@ func (c *testbed) measureFleet(ctx context.Context, agents int) (_ fleetResult, 
 		capped := errors.Is(limited.Err(), context.DeadlineExceeded)
 		cancel()
 		if err != nil && capped {
-			progress("  %s: not reached within the limit of %s", step.first, c.limit)
+			progress("  %s: not reached within the limit of %s: %v", step.first, c.limit, err)
 			delete(f.figures, step.first)
 			return result, nil
 		} else if err != nil {

@@ -34,7 +34,9 @@ type testbed struct {
 	random  *rand.Rand
 	// churnable are the slices that background changes go to.
 	churnable []*discoveryv1.EndpointSlice
-	flipped   map[*discoveryv1.EndpointSlice]bool
+	// sole are the slices that pods are deleted from.
+	sole    []*discoveryv1.EndpointSlice
+	flipped map[*discoveryv1.EndpointSlice]bool
 	// toggles make each kind of change, and ownToggles those of the stage.
 	toggles, ownToggles []*toggle
 	tokens              []string // of the simulated agents so far
@@ -51,6 +53,8 @@ func newTestbed(ctx context.Context, p plan, s stage) (_ *testbed, err error) {
 	}
 	c.api = c.Store.(*apiserver.Server)
 	all := s.workload.build(c.builder)
+	c.sole = soleSlices(slicesIn(all))
+	c.sole = slices.Clone(c.sole[:min(len(c.sole), 2*mostChurned)])
 	c.churnable = slices.DeleteFunc(slicesIn(all), lacksEndpoints)
 	c.random.Shuffle(len(c.churnable), func(i, j int) { c.churnable[i], c.churnable[j] = c.churnable[j], c.churnable[i] })
 	c.churnable = slices.Clone(c.churnable[:min(len(c.churnable), mostChurned)])

@@ -81,7 +81,7 @@ func (a *agent) forward(ctx context.Context) error {
 		streamOptions.Drains, reporter.Hook = hook, hook
 	}
 	client := stream.New(desiredState, reporter, streamOptions)
-	reporter.Examiner, reporter.Prober = a.examiner(desiredState, client), probe.New(desiredState.Stack)
+	reporter.Examiner, reporter.Prober = a.examiner(desiredState, client), probe.New(desiredState.Stack, a.IgnoreExternalIPs)
 	reporter.Servers = httpserver.New(&httpserver.Options{
 		HealthzAddress: a.HealthzAddress, MetricsAddress: a.MetricsAddress, StatusAddress: a.StatusAddress, BindHardFail: a.BindHardFail,
 		OtherPages: a.Pages, Node: a.Node, Mode: a.mode, Desired: desiredState, Health: checker, KubeProxy: a.kubeProxy,

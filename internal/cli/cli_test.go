@@ -48,7 +48,8 @@ func TestBadArgumentsAreNamed(t *testing.T) {
 		"wait":                                       "usage: switchyard wait (service/NAME",
 		"wait deployment/web":                        "is not a Service",
 		"wait service/web --timeout=2h":              "at most 1h",
-		"explain service/web":                        "--node",
+		"history --limit=0":                          "--limit",
+		"bundle --local --node=a b.tar.gz":           "--node",
 		"dashboard --listen=0.0.0.0:8001":            "must be a loopback IP",
 		"wait service/web --kubeconfig=/not/there":   "reading the kubeconfig",
 	} {

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/switchyard-proxy/switchyard/internal/cli/show"
@@ -101,7 +103,8 @@ func (v *historyVerb) follow(ctx context.Context, c call, history *pb.HistoryRes
 		listed, waiting := map[uint64]bool{}, false
 		for _, e := range history.GetEntries() {
 			age := history.GetNow().AsTime().Sub(e.GetTime().AsTime())
-			waiting = waiting || (!printed[e.GetId()] && e.GetChange().GetArrival().GetPending() > 0 && age < settleTime)
+			arrival := e.GetChange().GetArrival()
+			waiting = waiting || (!printed[e.GetId()] && (arrival.GetPending() > 0 || arrival.GetPartial()) && age < settleTime)
 			if listed[e.GetId()] = printed[e.GetId()] || !waiting; waiting || printed[e.GetId()] || e.GetTime().AsTime().Before(from) {
 				continue
 			}
@@ -117,7 +120,7 @@ func (v *historyVerb) follow(ctx context.Context, c call, history *pb.HistoryRes
 		}
 		v.filter.Since = durationpb.New(followWindow + time.Since(answered))
 		switch next, err := c.history(ctx, &v.filter); {
-		case ctx.Err() != nil:
+		case ctx.Err() != nil || status.Code(err) == codes.NotFound: // what has been deleted may come back
 		case err != nil && !lost:
 			fmt.Fprintln(c.notes, "Lost the control plane, and trying again; some entries may repeat:", advise(err))
 			lost = true

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/chromedp/cdproto/emulation"
 	"github.com/chromedp/chromedp"
@@ -17,7 +18,6 @@ import (
 	"github.com/google/go-cmp/cmp/cmpopts"
 
 	"github.com/switchyard-proxy/switchyard/test/harness"
-	"github.com/switchyard-proxy/switchyard/test/lab"
 )
 
 var screenshots = flag.String("screenshots", "", "a folder to save pictures of the page in")
@@ -66,7 +66,7 @@ func (b browser) in(t testing.TB) browser { return browser{t, b.ctx} }
 
 func (b browser) do(steps ...chromedp.Action[chromedp.Void]) {
 	b.t.Helper()
-	ctx, cancel := context.WithTimeout(b.ctx, lab.WaitTimeout)
+	ctx, cancel := context.WithTimeout(b.ctx, harness.WaitTimeout())
 	defer cancel()
 	harness.Must(b.t, chromedp.Do(ctx, steps...))
 }
@@ -80,6 +80,11 @@ func (b browser) open(url string) {
 func (b browser) click(selector string) {
 	b.t.Helper()
 	b.do(chromedp.Click(chromedp.CSS(selector)))
+}
+
+func (b browser) back() {
+	b.t.Helper()
+	evaluate[bool](b, "history.back(), true")
 }
 
 func (b browser) press(keys string) {
@@ -144,4 +149,19 @@ func (b browser) photograph(name string) {
 	picture, err := chromedp.Run(b.ctx, chromedp.CaptureScreenshot())
 	harness.Must(b.t, err)
 	harness.Must(b.t, os.WriteFile(filepath.Join(*screenshots, name+".png"), picture, 0o644))
+}
+
+// photographEachWay takes four pictures: light and dark, wide and narrow.
+func (b browser) photographEachWay(name string) {
+	b.t.Helper()
+	for _, width := range []int64{390, 1400} {
+		for _, scheme := range []string{"dark", "light"} {
+			if *screenshots != "" {
+				b.do(chromedp.EmulateViewport(width, 1000+max(1400-width, 0)))
+				b.prefer(scheme)
+				time.Sleep(300 * time.Millisecond) // the map is drawn again
+				b.photograph(fmt.Sprintf("%s-%d-%s", name, width, scheme))
+			}
+		}
+	}
 }

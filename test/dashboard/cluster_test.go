@@ -30,7 +30,7 @@ var fleetSize = flag.Int("nodes", 5000, "the size of the large fleet; at least 1
 
 func eventually(t testing.TB, try func() error) {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), lab.WaitTimeout)
+	ctx, cancel := context.WithTimeout(t.Context(), harness.WaitTimeout())
 	defer cancel()
 	harness.Must(t, lab.Poll(ctx, func() error {
 		err := try()
@@ -71,6 +71,15 @@ func (r *replica) start(t testing.TB, flags ...string) {
 		}
 	})
 	eventually(t, func() error { return r.get("/livez", nil) })
+}
+
+// command prepares a run of switchyard that finds no kubeconfig by itself.
+func command(t testing.TB, args ...string) *exec.Cmd {
+	program, err := lab.FindSwitchyardProgram("switchyard")
+	harness.Must(t, err)
+	cmd := exec.Command(program, args...)
+	cmd.Env = []string{"HOME=/nonexistent"}
+	return cmd
 }
 
 // cluster is two replicas that follow the same manifests.

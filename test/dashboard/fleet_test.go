@@ -87,7 +87,7 @@ func TestLargeFleet(t *testing.T) {
 			b := b.in(t)
 			b.open(replica.url)
 			b.counts(size-troubled, 7, 6, 3, 4, 2)
-			b.shows("#verdict h1", fmt.Sprintf("22 of %s nodes need attention", grouped(size)))
+			b.shows("#verdict h1", fmt.Sprintf("Needs attention: 22 of %d nodes", size))
 			var labels, rows []string
 			for _, group := range worst {
 				for _, n := range group.nodes {
@@ -140,12 +140,33 @@ func TestLargeFleet(t *testing.T) {
 		b.shows("#nodes td", "No node matches.")
 	})
 
+	t.Run("each node that is lost has its cause", func(t *testing.T) {
+		b := b.in(t)
+		b.open(c.replicas[0].url + "/#/?state=stale&state=disconnected&state=no_agent")
+		await(b, `[...new Set([...document.querySelectorAll("#nodes .cause")].map(e => e.textContent.split(";")[0]))]`,
+			[]string{"its agent is frozen or cut off", "its agent's stream has ended", "no replica knows of an agent"})
+	})
+
+	t.Run("Back leads to the same row", func(t *testing.T) {
+		b := b.in(t)
+		b.open(c.replicas[0].url)
+		b.click("#more")
+		b.shows("#shown", "100 of "+grouped(size))
+		const row = "#nodes tr:nth-child(71) a"
+		name := evaluate[string](b, fmt.Sprintf(`document.querySelector(%q).textContent`, row))
+		b.click(row)
+		b.shows("#node-heading h1", name+"In sync")
+		b.back()
+		b.shows(":focus", name)
+		await(b, `(box => box.top > 0 && box.bottom < innerHeight)(document.activeElement.getBoundingClientRect())`, true)
+	})
+
 	t.Run("the keyboard alone leads from the map to a node", func(t *testing.T) {
 		b := b.in(t)
 		b.open(c.replicas[0].url)
 		b.counts(size-troubled, 7, 6, 3, 4, 2)
-		// Past the name, the search, six states and the order.
-		b.press("\t\t\t\t\t\t\t\t\t\t")
+		// Past the name, the Services, the search, six states and the order.
+		b.press("\t\t\t\t\t\t\t\t\t\t\t")
 		b.shows("#tip > :not(.quiet)", nodeName(12), "Failing")
 		b.press(kb.PageDown + kb.ArrowRight)
 		b.shows("#tip > :not(.quiet)", nodeName(52), "Stale")

@@ -97,6 +97,9 @@ func TestJSON(t *testing.T) {
 			snapshot + "service=shop-01":                   {"shop-01 shop-01"},
 			snapshot + "namespace=none":                    {""},
 			snapshot + "search=10.244.3.242:":              {"shop-01"},
+			snapshot + "search=10.244.0.4":                 {"checkout"}, // it is not ready
+			"/api/v1/services?page_size=3":                 {"checkout huge shop-00", "shop-01"},
+			"/api/v1/services?search=SHOP":                 {"shop-00 shop-01"},
 		} {
 			eventually(t, func() error {
 				got, err := r.pages(path)
@@ -163,6 +166,9 @@ func TestJSON(t *testing.T) {
 			"nodes?zone=a&zone=b":                    "400 zone may be given only once",
 			"nodes?zone=%zz":                         "400 reading the query",
 			"overview?limit=many":                    `400 limit is "many"`,
+			"history?since=today":                    `400 since is "today"`,
+			"history?service=web":                    `400 service is "web"`,
+			"explain?pod=a/b":                        `404 no proxied Service's slices have the pod "a/b"`,
 			"nodes/nobody":                           `404 the fleet has no node named "nobody"`,
 			"nodes/worker-00000/explain":             "400 give either service",
 			"nodes/worker-00000/explain?address=x":   `400 "x" is neither`,

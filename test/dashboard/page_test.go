@@ -5,9 +5,11 @@ package dashboard
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 
+	"github.com/chromedp/chromedp"
 	"github.com/chromedp/chromedp/kb"
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
@@ -32,7 +34,7 @@ func TestMarkupFromAnAgentStaysText(t *testing.T) {
 	const harmless = `window.planted === undefined && !document.querySelector("#planted, body script")`
 
 	b.open(c.replicas[0].url)
-	b.shows("#nodes td:last-child", markup)
+	b.shows("#nodes td:last-child", markup+" (and 1 more)")
 	b.shows("#causes a", markup, "default/other: "+markup)
 	await(b, harmless, true)
 
@@ -69,9 +71,26 @@ func TestNodePageShowsItsViewAndExplainsIt(t *testing.T) {
 
 	b.click("#next")
 	await(b, `document.querySelectorAll("#view button").length`, 2*11)
+	b.do(chromedp.Reload())
+	await(b, `document.querySelectorAll("#view button").length`, 2*11)
 	b.click("#view-search")
 	b.press("10.244.0.4:")
-	b.shows("#view td > strong", c.checkoutName())
+	b.shows("#view strong", c.checkoutName())
+	b.shows("#view-search-count", "1 Service")
+
+	t.Log("the address holds the search and the explanation")
+	b.press(kb.Enter)
+	explained := func() {
+		t.Helper()
+		b.shows("#explanation > ul > li:first-child .badge", "The kernel agrees")
+		b.shows("#view strong", c.checkoutName())
+	}
+	explained()
+	b.do(chromedp.Reload())
+	explained()
+	b.back()
+	b.shows("#explain-title")
+	await(b, `document.querySelector("#view-search").value`, "10.244.0.4:")
 
 	b.open(c.replicas[0].url + "/#/nodes/nobody")
 	b.shows("#node-heading p", "The fleet has no node of this name.")
@@ -108,7 +127,10 @@ func TestNothingLooksHealthyWithoutAServer(t *testing.T) {
 
 	t.Log("the page's replica hangs")
 	harness.Must(t, own.process.Signal(syscall.SIGSTOP))
+	// Each click drops the request under way, and must not put the verdict off.
+	clicker := evaluate[int](b, `setInterval(() => document.querySelector('#states [data-key="stale"]').click(), 1000)`)
 	lost()
+	evaluate[string](b, fmt.Sprintf(`clearInterval(%d), location.hash = "/"`, clicker))
 	b.shows("#verdict h1", "The state of the fleet is unknown")
 	b.paints("unknown")
 	b.photograph("lost")
@@ -121,6 +143,22 @@ func TestNothingLooksHealthyWithoutAServer(t *testing.T) {
 	harness.Must(t, own.process.Kill())
 	lost()
 	b.shows("#node-heading .badge", "Unknown")
+}
+
+func TestThePageAndTheCommandGiveOneVerdict(t *testing.T) {
+	c, b := newCluster(t, 2), newBrowser(t)
+	c.startAgents(2)
+	c.agent(1).Set(simulated.Condition{Faults: []*pb.ServiceFault{{Service: c.checkoutName(), Kind: pb.ServiceFault_KIND_HEALTH_PORT, Cause: "address already in use"}}})
+	const verdict, cause = "Needs attention: 1 of 2 nodes", "default/checkout has no health-check port: address already in use"
+	b.open(c.replicas[0].url)
+	b.shows("#verdict h1", verdict)
+	b.shows("h1 .in_sync")
+	b.shows("#nodes tr:first-child :is(.badge, .cause)", "In sync, with a fault", cause)
+	b.counts(2, 0, 0, 0, 0, 0)
+	printed, _ := command(t, "status", "--insecure", "--control-plane="+c.replicas[0].address).Output() // its exit status is 2
+	if !strings.HasPrefix(string(printed), verdict+"\n") || !strings.Contains(string(printed), cause) {
+		t.Errorf("the command says:\n%s", printed)
+	}
 }
 
 func TestAMissingReplicaNeedsAttention(t *testing.T) {
@@ -143,7 +181,7 @@ func TestAMissingReplicaNeedsAttention(t *testing.T) {
 	defer agent.Stop()
 
 	b.open(r.url)
-	b.shows("#verdict h1", "1 of 2 replicas needs attention")
+	b.shows("#verdict h1", "Needs attention: 1 of 2 replicas")
 	b.shows("#replicas .badge", "Serving", "Missing")
 	b.shows("#replicas .code", "Deployment kube-system/switchyard-controlplane wants 2 replicas and has 1; look at its pods")
 	b.photograph("missing")
@@ -165,7 +203,7 @@ func TestShortLagIsCalmUntilItLasts(t *testing.T) {
 	eventually(t, func() error {
 		c.agent(0).Set(simulated.Condition{Stuck: true})
 		c.change()
-		b.shows("#verdict h1", "1 of 1 node needs attention")
+		b.shows("#verdict h1", "Needs attention: 1 of 1 node")
 		b.shows("#nodes .badge", "Behind")
 		c.agent(0).Set(simulated.Condition{})
 		b.shows("#verdict h1", "Every node is in sync")

@@ -8,14 +8,17 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/moby/ipvs"
 	"golang.org/x/sys/unix"
 
+	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 	"github.com/switchyard-proxy/switchyard/test/harness"
 	"github.com/switchyard-proxy/switchyard/test/lab"
 	"github.com/switchyard-proxy/switchyard/test/lab/objects"
 	"github.com/switchyard-proxy/switchyard/test/lab/proxy"
+	"github.com/switchyard-proxy/switchyard/test/lab/simulated"
 )
 
 func TestExplainGivesEachReason(t *testing.T) {
@@ -75,9 +78,11 @@ func TestExplainGivesEachReason(t *testing.T) {
 
 	explain("service/absent").want(noReply, "does not exist")
 	explain("10.96.99.99:80").want(noReply, "is no Service's address")
-	explain("10.96.99.99").want(noReply, "neither IP:PORT")
+	explain("10.96.99.99").want(noReply, "is no Service's address")
+	explain("10.96.99").want(noReply, "neither IP:PORT")
+	explain(first.Target(lab.IPv4).Address.Addr().String()).want(well, "Service default/first", used(near))
 	s.ask(0, "explain", "--node=nowhere", "service/first").want(noReply, `no node "nowhere"`)
-	s.ask(0, "explain", "--node=there", "service/first").want(badNews, used(near), "could not be checked: it has no agent")
+	s.ask(0, "explain", "--node=there", "service/first").want(badNews, "no confirmation from it is on record", "could not be checked: it has no agent").without("used")
 
 	victim := objects.NewService("victim")
 	s.Apply(victim.BackedBy(third)...)
@@ -86,6 +91,64 @@ func TestExplainGivesEachReason(t *testing.T) {
 	deleteByHand(t, here, victim.Target(lab.IPv4).Address, third.Addr(objects.PodPort))
 	t.Log(explain("service/victim").want(badNews, "differs: IPv4:").without("agrees", "IPv6:"))
 	explain("service/conditions").want(well, "agrees")
+}
+
+func TestExplainForTheFleetAndForAPod(t *testing.T) {
+	t.Parallel()
+	s := newStage(t, harness.Manifests, 1)
+	here, there := s.AddNode("here"), s.AddNode("there")
+	s.Apply(objects.Node(here, "east"), objects.Node(there, "west"))
+	near, far := s.AddPod(here, "near"), s.AddPod(there, "far")
+	zoned, local, empty := objects.NewService("zoned"), objects.NewService("local").NodePort().ExternalLocal(), objects.NewService("empty")
+	s.Apply(zoned.Backed(objects.Ready(near).ForZones("east"), objects.Ready(far).ForZones("west"))...)
+	s.Apply(local.BackedBy(far)...)
+	s.Apply(empty.Backed(objects.Unready(far))...)
+	s.join(here, options.Mode, 0, clusterCIDR)
+	other := s.simulate(0, simulated.Options{Node: there.Name})
+	s.await(0, empty)
+	row := fmt.Sprint(far.Addr(objects.PodPort), " there")
+
+	s.ask(0, "explain", "service/zoned").want(well, "on 2 nodes", "used "+row+" hints give it to zone west", "1 node kept to the endpoints of zone east by hints: here")
+	s.ask(0, "explain", "service/local").want(well, "from outside only through there", "1 node without an endpoint for the Local policy: here")
+	s.ask(0, "explain", "service/empty").want(badNews, "no endpoint in use", "No node differs")
+	for _, subject := range []string{far.IP[lab.IPv4].String(), far.Addr(objects.PodPort).String(), "pod/far"} {
+		s.ask(0, "explain", subject).want(well, "Service default/empty", "left out "+row+" not ready", "Service default/zoned", "used "+row).without(near.IP[lab.IPv4].String())
+	}
+	s.ask(0, "explain", "pod/far", "-n", "other").want(noReply, `have the pod "other/far"`)
+	nodePort := local.Targets(objects.NodePort, here.IP[lab.IPv4])[0]
+	s.ask(0, "explain", nodePort.Address.String()).want(well, "Service default/local")
+
+	// IPVS has one list of endpoints for all sources.
+	if options.Mode != proxy.IPVS {
+		s.ask(0, "explain", "--node=here", nodePort.Address.String()).want(well, "used "+row+" only from a pod and from the node; the policy is Local")
+		s.Expect(here.Host, nodePort, harness.Reaches(far))
+	}
+	other.Set(simulated.Condition{Faults: []*pb.ServiceFault{{Service: "default/local", Kind: pb.ServiceFault_KIND_ISOLATED}}})
+	s.says(badNews, []string{"explain", "service/local"}, "1 node unable to program this Service: there")
+	s.ask(0, "explain", "service/zoned").want(well)
+}
+
+func TestExplainGivesWhatANodeThatIsCutOffLastConfirmed(t *testing.T) {
+	t.Parallel()
+	s := newStage(t, options.Source, 2)
+	node, web := s.AddNode("node-a"), objects.NewService("web").Families(lab.IPv4)
+	old, next := s.AddPod(node, "old"), s.AddPod(node, "next")
+	s.Apply(web.BackedBy(old)...)
+	s.join(node, options.Mode, 1)
+	s.await(0, web)
+	time.Sleep(time.Second) // replicas may disagree about a change that is closer to the cut
+	for _, replica := range s.ControlPlanes {
+		_, err := lab.Cut(node.Host, replica.Host)
+		harness.Must(t, err)
+	}
+	s.Apply(web.Slices("main", objects.Ready(next))...)
+	harness.Inspect(t, s.ControlPlanes[0].Address).AwaitState(node.Name, pb.NodeState_NODE_STATE_STALE)
+	for replica := range s.ControlPlanes {
+		s.ask(replica, "explain", "--node=node-a", "service/web").want(badNews, "It has confirmed nothing since", "has missed 1 change",
+			fmt.Sprint(old.IP[lab.IPv4], " node-a ready absent"), fmt.Sprint("wanted ", next.Addr(objects.PodPort))).without("used")
+	}
+	s.Expect(node.Host, web.Target(lab.IPv4), harness.Reaches(old))
+	s.ask(0, "explain", "service/web").want(badNews, "not known to have this view: node-a")
 }
 
 // deleteByHand removes what leads to an endpoint that only one frontend uses.

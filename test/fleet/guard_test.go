@@ -44,14 +44,6 @@ func newGuardStage(t *testing.T, flags ...string) guardStage {
 	return g
 }
 
-// says waits until both replicas give an answer.
-func (g guardStage) says(status int, args []string, phrases ...string) {
-	g.t.Helper()
-	for i := range g.ControlPlanes {
-		harness.Eventually(g.t, func() error { return g.ask(i, args...).check(status, phrases...) })
-	}
-}
-
 var explainWeb = []string{"explain", "--node=client", "service/web"}
 
 // loseKubelet does what the node controller does.

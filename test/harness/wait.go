@@ -14,6 +14,9 @@ import (
 
 var waitTimeout = flag.Duration("wait-timeout", lab.WaitTimeout, "how long to wait for something that should happen")
 
+// WaitTimeout returns that flag's value.
+func WaitTimeout() time.Duration { return *waitTimeout }
+
 // Must ends the test if there is an error.
 func Must(t testing.TB, err error) {
 	t.Helper()

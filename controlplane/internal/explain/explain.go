@@ -142,10 +142,7 @@ func (c Case) judge(row *pb.EndpointExplanation, t table, paths []*pb.Path, targ
 		}
 	}
 	row.Verdict = verdictFor(t.port, t.keepsToLocal(), used, e)
-	if c.Fleet == nil && !c.vouchedFor() {
-		if used {
-			row.Verdict = pb.EndpointExplanation_VERDICT_WANTED
-		}
+	if row.Unconfirmed = c.Fleet == nil && !c.vouchedFor(); row.GetUnconfirmed() {
 		return
 	}
 	for _, path := range paths {

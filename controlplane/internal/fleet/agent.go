@@ -128,10 +128,15 @@ func (a *Agent) confirmedBefore(now time.Time) time.Time {
 	if a.stream == nil || a.confirmed == 0 {
 		return a.confirmedUntil
 	}
-	if published, lacking := a.stream.OldestAfter(a.confirmed); lacking {
-		return published
+	published, lacking := a.stream.OldestAfter(a.confirmed)
+	if !lacking {
+		return now
 	}
-	return now
+	// The feed forgets old revisions, and an agent that cannot write does not.
+	if age := a.report.GetUnappliedAge(); age != nil && a.heard.Add(-age.AsDuration()).Before(published) {
+		return a.heard.Add(-age.AsDuration())
+	}
+	return published
 }
 
 // Isolated reports whether a fault keeps a Service's change out of the kernel.

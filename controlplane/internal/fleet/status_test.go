@@ -49,6 +49,16 @@ func TestTheBestReportOfANodeCounts(t *testing.T) {
 	}
 }
 
+func TestAgesGrowWhileAReplicaCannotBeAsked(t *testing.T) {
+	for _, state := range []pb.NodeState{pb.NodeState_NODE_STATE_IN_SYNC, pb.NodeState_NODE_STATE_DISCONNECTED} {
+		last := &pb.NodeStatus{State: state, ReportAge: durationpb.New(time.Second), ConfirmedAge: durationpb.New(2 * time.Second)}
+		got := nodeReport{last, time.Minute, true}.effective()
+		if got.GetReportAge().AsDuration() != time.Minute || got.GetConfirmedAge().AsDuration() != time.Minute+time.Second {
+			t.Errorf("a minute after its last report, a node that was %s is {%v}", state, got)
+		}
+	}
+}
+
 func TestOnlyAClearExcessIsShed(t *testing.T) {
 	replica := func(streams uint32, state pb.ReplicaState) *pb.ReplicaStatus {
 		return &pb.ReplicaStatus{Streams: streams, State: state}

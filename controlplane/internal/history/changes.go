@@ -15,8 +15,12 @@ import (
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
-// maxKeptEndpoints bounds one change. It is more than is shown, so that a slice's worth can be undone.
-const maxKeptEndpoints = 100
+const (
+	// maxKeptEndpoints bounds one change. It is more than is shown, so that a slice's worth can be undone.
+	maxKeptEndpoints = 100
+	// In a Service of more slices, an endpoint that moves between them is taken to come and go.
+	maxSearchedSlices = 10
+)
 
 // Batch is one batch of objects on its way to the nodes. Nearly all the work is
 // left to Record, so that no change waits for the history.
@@ -127,7 +131,8 @@ func (d *draft) describe(after *objects.Service, all []*objects.Slice) *pb.Servi
 	case after == nil:
 		return &pb.ServiceChange{Kind: pb.ServiceChange_KIND_DELETED}
 	case d.before == nil || d.before.UID != after.UID:
-		change.Kind = pb.ServiceChange_KIND_CREATED
+		// Its slices may have come before it.
+		change.Kind, d.removed, d.added = pb.ServiceChange_KIND_CREATED, nil, all
 	}
 	if d.before != after {
 		change.Fields = changedFields(d.before, after)
@@ -135,9 +140,9 @@ func (d *draft) describe(after *objects.Service, all []*objects.Slice) *pb.Servi
 	if change.GetKind() == pb.ServiceChange_KIND_EDITED && len(d.removed) > 0 && len(d.added) > 0 {
 		change.Fields = appendField(change.Fields, "target ports", targetPorts(d.removed), targetPorts(d.added))
 	}
-	change.Endpoints, change.EndpointCount = changedEndpoints(d.removed, d.added)
+	change.Endpoints, change.EndpointCount = changedEndpoints(d.removed, d.added, all)
 	if change.GetKind() == pb.ServiceChange_KIND_EDITED && len(change.GetFields())+len(change.GetEndpoints()) == 0 {
-		if !d.edited {
+		if !d.edited || len(d.added)+len(d.removed) > 0 {
 			return nil
 		}
 		change.Fields = []*pb.FieldChange{{Name: "the addresses that it has won or lost"}}
@@ -147,7 +152,7 @@ func (d *draft) describe(after *objects.Service, all []*objects.Slice) *pb.Servi
 }
 
 // changedEndpoints returns some of those that differ, sorted, and their number.
-func changedEndpoints(removed, added []*objects.Slice) (changes []*pb.EndpointChange, count uint32) {
+func changedEndpoints(removed, added, all []*objects.Slice) (changes []*pb.EndpointChange, count uint32) {
 	var old, next []objects.Endpoint
 	if len(removed) == 1 && len(added) == 1 {
 		old, next = withoutCommonEnds(removed[0].Endpoints, added[0].Endpoints)
@@ -160,6 +165,16 @@ func changedEndpoints(removed, added []*objects.Slice) (changes []*pb.EndpointCh
 			pair := pairs[list[i].Addr]
 			pair[side] = cmp.Or(pair[side], &list[i])
 			pairs[list[i].Addr] = pair
+		}
+	}
+	for _, slice := range all {
+		if len(all) > maxSearchedSlices || slices.Contains(added, slice) {
+			continue
+		}
+		for i := range slice.Endpoints {
+			if e := &slice.Endpoints[i]; pairs[e.Addr] != [2]*objects.Endpoint{} {
+				pairs[e.Addr] = [2]*objects.Endpoint{cmp.Or(pairs[e.Addr][0], e), cmp.Or(pairs[e.Addr][1], e)}
+			}
 		}
 	}
 	maps.DeleteFunc(pairs, func(_ netip.Addr, p [2]*objects.Endpoint) bool { return p[0] != nil && p[1] != nil && p[0].Equal(p[1]) })

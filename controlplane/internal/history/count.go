@@ -42,22 +42,24 @@ func (h *History) Count(request *pb.CountArrivalsRequest, fleet Fleet) *pb.Count
 	})
 	for _, key := range request.GetChanges() {
 		count := &pb.ArrivalCount{}
-		if r := h.find(key, now); r != nil {
-			count = r.count(followers, request.GetNode(), now)
+		if e := h.find(key, now); e != nil && e.revision != nil {
+			count = e.revision.count(followers, request.GetNode(), now)
+		} else if e != nil {
+			count.Age = durationpb.New(now.Sub(e.at))
 		}
 		response.Counts = append(response.Counts, count)
 	}
 	return response
 }
 
-// find returns the revision that carried a change, or nil. It needs the lock.
-func (h *History) find(key *pb.ChangeKey, now time.Time) (found *revision) {
+// find returns a change, or nil. It needs the lock.
+func (h *History) find(key *pb.ChangeKey, now time.Time) (found *entry) {
 	var nearest time.Duration
 	for _, element := range cmp.Or(h.subjects[key.GetService()], &subject{}).entries {
 		e := element.Value.(*entry)
 		d, possible := distance(e.digest == key.GetDigest(), now.Sub(e.at)-key.GetAge().AsDuration())
 		if possible && e.digest != 0 && (nearest == 0 || d < nearest) {
-			found, nearest = e.revision, d+1
+			found, nearest = e, d+1
 		}
 	}
 	return found

@@ -7,6 +7,9 @@ import (
 	pb "github.com/switchyard-proxy/switchyard/proto/switchyard/v1"
 )
 
+// deliveryTime is how long before an agent got a change it is taken to have been published.
+const deliveryTime = 250 * time.Millisecond
+
 // Cursor is a stream's place in the feed.
 type Cursor interface {
 	// Through returns the newest revision that has nothing for the node beyond the one given.
@@ -29,9 +32,6 @@ func (h *History) Follow(hello *pb.Hello, cursor Cursor, head uint64, current bo
 		return nil
 	}
 	f := &Follower{history: h, node: hello.GetNode(), cursor: cursor, through: head}
-	if hello.GetStartedUnixMs() != 0 {
-		h.recordNodeEvent(f.node, pb.NodeEvent_KIND_AGENT_STARTED, hello.GetVersion()+" in "+hello.GetMode()+" mode")
-	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	// An agent that has been away gets late what it has missed. A new one has missed nothing.
@@ -44,6 +44,11 @@ func (h *History) Follow(hello *pb.Hello, cursor Cursor, head uint64, current bo
 	}
 	h.followers[f.node] = f
 	return f
+}
+
+// Started says that the agent has been served for the first time.
+func (f *Follower) Started(hello *pb.Hello) {
+	f.history.recordNodeEvent(f.node, pb.NodeEvent_KIND_AGENT_STARTED, hello.GetVersion()+" in "+hello.GetMode()+" mode")
 }
 
 // Report takes in one that has just come.
@@ -59,6 +64,10 @@ func (f *Follower) Report(report *pb.Report) {
 	defer h.mu.Unlock()
 	if h.followers[f.node] != f {
 		return
+	}
+	// A hello describes the view that the agent has, which a failing one has yet to write.
+	if report.GetError() != "" && report.GetAppliedRevision() == 0 && report.GetUnappliedAge() != nil {
+		f.through = h.revisions.lastBefore(now.Add(-report.GetUnappliedAge().AsDuration()-deliveryTime), f.through)
 	}
 	for _, write := range report.GetWrites() {
 		f.reach(write.GetRevision(), now.Add(-time.Duration(write.GetAgeMicros())*time.Microsecond))

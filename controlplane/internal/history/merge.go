@@ -70,7 +70,7 @@ func Keys(response *pb.HistoryResponse, node string) *pb.CountArrivalsRequest {
 	return request
 }
 
-// AddArrivals takes each replica's answer to Keys.
+// AddArrivals takes each replica's answer to Keys. The response must name those that gave none.
 func AddArrivals(response *pb.HistoryResponse, node string, answers []*pb.CountArrivalsResponse) {
 	for i, e := range changesOf(response) {
 		var counts []*pb.ArrivalCount
@@ -79,7 +79,12 @@ func AddArrivals(response *pb.HistoryResponse, node string, answers []*pb.CountA
 				counts = append(counts, answer.GetCounts()[i])
 			}
 		}
-		e.GetChange().Arrival = arrival(counts, node)
+		a := arrival(counts, node)
+		if len(counts) < len(answers) || len(response.GetUnaskedReplicas()) > 0 {
+			a = cmp.Or(a, &pb.Arrival{})
+			a.Partial = true
+		}
+		e.GetChange().Arrival = a
 	}
 }
 

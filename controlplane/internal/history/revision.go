@@ -96,3 +96,11 @@ func (rs *revisions) lastWithin(held state.Versions, head uint64) uint64 {
 	}
 	return head
 }
+
+// lastBefore returns the number before that of the first revision which was published after some time.
+func (rs *revisions) lastBefore(at time.Time, head uint64) uint64 {
+	if i := sort.Search(len(rs.all), func(i int) bool { return rs.all[i].published.After(at) }); i < len(rs.all) {
+		return min(rs.all[i].number-1, head)
+	}
+	return head
+}

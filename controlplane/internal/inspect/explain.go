@@ -51,7 +51,9 @@ func (s *Service) Explain(ctx context.Context, request *pb.ExplainRequest) (*pb.
 	if node == "" {
 		most = maxInFleet
 	}
-	response := &pb.ExplainResponse{Proxy: nodeStatus.GetProxy(), ServicesOmitted: uint32(max(len(names)-most, 0)), OfEndpoint: c.OnlyEndpoints != nil}
+	response := &pb.ExplainResponse{
+		Proxy: nodeStatus.GetProxy(), ServicesOmitted: uint32(max(len(names)-most, 0)), OfEndpoint: c.OnlyEndpoints != nil, Stale: s.Streams.Stale(),
+	}
 	for _, name := range names[:min(len(names), most)] {
 		service, given := s.Store.ServiceAndSlices(name)
 		if c.Service, c.Holds, c.Problems = service, s.Guard.Holds(name, given, time.Now()), s.Problems(name); service == nil {

@@ -27,6 +27,7 @@ func (s *Service) History(ctx context.Context, filter *pb.HistoryRequest) (*pb.H
 	case filter.GetSince().AsDuration() < 0:
 		return nil, status.Errorf(codes.InvalidArgument, "since is %s, and cannot be negative", filter.GetSince().AsDuration())
 	}
+	s.Peers.Refresh(ctx)
 	fleet := s.HistoryFleet()
 	own := s.Past.Select(filter)
 	parts, unasked := askPeers(ctx, s, fleet.Replicas, func(ctx context.Context, client pb.PeerClient) (*pb.HistoryResponse, error) {
@@ -51,8 +52,8 @@ func (s *Service) History(ctx context.Context, filter *pb.HistoryRequest) (*pb.H
 	counts, uncounted := askPeers(ctx, s, asked, func(ctx context.Context, client pb.PeerClient) (*pb.CountArrivalsResponse, error) {
 		return client.CountArrivals(ctx, history.Keys(response, filter.GetNode()))
 	})
-	history.AddArrivals(response, filter.GetNode(), append(counts, s.Past.Count(history.Keys(response, filter.GetNode()), fleet)))
 	response.UnaskedReplicas = slices.Sorted(slices.Values(append(unasked, uncounted...)))
+	history.AddArrivals(response, filter.GetNode(), append(counts, s.Past.Count(history.Keys(response, filter.GetNode()), fleet)))
 	return response, nil
 }
 

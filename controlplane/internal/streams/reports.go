@@ -64,6 +64,7 @@ func (s *session) receive(ctx context.Context) error {
 // recordStart writes the Event by which kube-proxy announces itself.
 func (s *session) recordStart() {
 	if started := s.hello.GetStartedUnixMs(); started != 0 && !s.hello.GetShadow() {
+		s.history.Started(s.hello)
 		s.service.Events.Record(events.Event{
 			About: events.AboutNode(s.hello.GetNode()), Reason: "Starting", Action: "StartKubeProxy",
 			Note:     fmt.Sprintf("Switchyard agent %s started in %s mode.", s.hello.GetVersion(), s.hello.GetMode()),

@@ -53,9 +53,9 @@ var (
 	neverAccept = regexp.MustCompile(`(^| )-j (SWY-|KUBE-(FORWARD|SERVICES|EXTERNAL-SERVICES|PROXY-FIREWALL)|DROP|REJECT|LOG)`)
 )
 
-// BlanketDrop returns a rule of the filter table's FORWARD chain that drops every packet,
-// with none ahead of it that might accept a pod's. It returns "" if there is none.
-func BlanketDrop(ctx context.Context, family state.Family, variant Variant) (rule string, _ error) {
+// BlanketDrop returns the rule or the policy of the filter table's FORWARD chain that drops every packet,
+// with no rule ahead of it that might accept a pod's. It returns "" if there is none.
+func BlanketDrop(ctx context.Context, family state.Family, variant Variant) (policy string, _ error) {
 	forward := Chain{Filter, "FORWARD"}
 	if exists, err := HasChain(family, variant, forward); !exists {
 		return "", err
@@ -67,11 +67,13 @@ func BlanketDrop(ctx context.Context, family state.Family, variant Variant) (rul
 	printed, err := program.print(ctx, []Chain{forward})
 	for line := range strings.Lines(string(printed)) {
 		switch rule, isRule := strings.CutPrefix(strings.TrimSpace(line), "-A FORWARD "); {
+		case rule == "-P FORWARD DROP":
+			policy = rule
 		case isRule && dropsAll.MatchString(rule):
 			return rule, nil
 		case isRule && mayAccept.MatchString(rule) && !neverAccept.MatchString(rule):
 			return "", nil
 		}
 	}
-	return "", err
+	return policy, err
 }

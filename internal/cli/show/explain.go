@@ -56,6 +56,9 @@ func usesAny(e *pb.Explanation) bool {
 // Explain prints what a node, or the fleet if that is empty, does with some Services.
 func (p Printer) Explain(node string, answer *pb.ExplainResponse) error {
 	return render(p, answer, func(p *page, answer *pb.ExplainResponse) {
+		if answer.GetStale() {
+			p.line("%s this replica has lost the API server, so its answer may be out of date.\n", p.paint(doubt, "Warning:"))
+		}
 		switch proxy := answer.GetProxy(); proxy {
 		case pb.Proxy_PROXY_KUBE_PROXY, pb.Proxy_PROXY_STANDBY, pb.Proxy_PROXY_NONE:
 			p.line("Served by: %s. Below is what Switchyard would do.\n", p.paint(doubt, proxies[proxy]))
@@ -220,19 +223,15 @@ func (p *page) endpoints(f *pb.FrontendExplanation) {
 		p.line("  no slice has an endpoint for this port's name, protocol and family")
 	}
 	var rows [][]string
-	wanted := func(e *pb.EndpointExplanation) bool { return e.GetVerdict() == pb.EndpointExplanation_VERDICT_WANTED }
-	// Verdicts are numbered with the endpoints in use first, but for those that are only wanted.
-	order := func(e *pb.EndpointExplanation) pb.EndpointExplanation_Verdict {
-		if wanted(e) {
-			return pb.EndpointExplanation_VERDICT_USED
-		}
-		return e.GetVerdict()
-	}
-	for _, e := range slices.SortedStableFunc(slices.Values(f.GetEndpoints()), func(a, b *pb.EndpointExplanation) int { return cmp.Compare(order(a), order(b)) }) {
+	// Verdicts are numbered with the endpoints in use first.
+	for _, e := range slices.SortedStableFunc(slices.Values(f.GetEndpoints()), func(a, b *pb.EndpointExplanation) int {
+		return cmp.Compare(a.GetVerdict(), b.GetVerdict())
+	}) {
 		row, why := []string{p.paint(good, "used"), e.GetAddress(), cmp.Or(e.GetNode(), "-"), ""}, []string{e.GetScope()}
-		switch {
-		case wanted(e):
+		if e.GetUnconfirmed() {
 			row[0] = p.paint(doubt, "wanted")
+		}
+		switch {
 		case e.GetVerdict() == pb.EndpointExplanation_VERDICT_USED_WHILE_TERMINATING:
 			why = append(why, "terminating, but none is ready")
 		case !isUsed(e):

@@ -113,6 +113,10 @@ func (p *page) arrival(a *pb.Arrival) string {
 	if a == nil {
 		return "no node had to follow"
 	}
+	const partial = "a replica has no record of it"
+	if a.GetNodes() == 0 {
+		return p.paint(doubt, partial)
+	}
 	var parts, pending, slowest []string
 	for _, n := range a.GetSlowest() {
 		if n.GetTook() == nil {
@@ -128,6 +132,9 @@ func (p *page) arrival(a *pb.Arrival) string {
 		parts = append(parts, p.paint(doubt, "not confirmed by "+some(pending, a.GetPending())))
 	} else {
 		parts = append(parts, fmt.Sprintf("all in %s (slowest: %s)", verdict.Brief(a.GetAll().AsDuration()), strings.Join(slowest, ", ")))
+	}
+	if a.GetPartial() {
+		return verdict.Count(a.GetNodes(), "node") + " on record: " + strings.Join(parts, ", ") + "; " + p.paint(doubt, partial)
 	}
 	return verdict.Count(a.GetNodes(), "node") + ": " + strings.Join(parts, ", ")
 }

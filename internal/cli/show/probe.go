@@ -1,6 +1,7 @@
 package show
 
 import (
+	"fmt"
 	"slices"
 
 	"github.com/switchyard-proxy/switchyard/internal/verdict"
@@ -8,13 +9,14 @@ import (
 )
 
 var stepKinds = map[pb.ProbeStep_Kind]string{
-	pb.ProbeStep_KIND_FRONTEND: "frontend", pb.ProbeStep_KIND_ENDPOINT: "endpoint", pb.ProbeStep_KIND_FORWARDING: "forwarding",
+	pb.ProbeStep_KIND_FRONTEND: "frontend", pb.ProbeStep_KIND_NO_ENDPOINT: "frontend",
+	pb.ProbeStep_KIND_ENDPOINT: "endpoint", pb.ProbeStep_KIND_FORWARDING: "forwarding",
 }
 
 func stepFailed(step *pb.ProbeStep) bool { return step.GetFailure() != "" }
 
 func probeFailed(probe *pb.NodeProbe) bool {
-	return probe.GetError() != "" || probe.GetEndpoints() == 0 || slices.ContainsFunc(probe.GetSteps(), stepFailed)
+	return probe.GetError() != "" || slices.ContainsFunc(probe.GetSteps(), stepFailed)
 }
 
 func (p *page) probe(response *pb.ProbeResponse) {
@@ -41,6 +43,9 @@ func (p *page) probe(response *pb.ProbeResponse) {
 			rows = append(rows, row)
 		}
 		p.table("  ", rows)
+		if n := probe.GetFrontendsOmitted(); n > 0 {
+			p.line("  %s not tried; name one as IP:PORT", verdict.Count(n, "more frontend"))
+		}
 	}
 	p.line("\nA probe tests the path from the node itself. A pod's also passes its network plugin, its policies and the FORWARD chain.")
 }
@@ -54,7 +59,7 @@ func diagnosis(probe *pb.NodeProbe) string {
 		}
 	}
 	switch endpoints := failed[pb.ProbeStep_KIND_ENDPOINT]; {
-	case probe.GetEndpoints() == 0:
+	case len(failed[pb.ProbeStep_KIND_NO_ENDPOINT]) > 0:
 		return "there is no endpoint to send to"
 	case len(failed[pb.ProbeStep_KIND_FORWARDING]) > 0:
 		return "the node's firewall drops what it forwards"
@@ -62,8 +67,10 @@ func diagnosis(probe *pb.NodeProbe) string {
 		return "endpoints refuse the connection; look at the pods and the target port"
 	case len(endpoints) > 0:
 		return "endpoints cannot be reached even without the Service; look at the network, and at the firewalls of their nodes"
+	case len(failed[pb.ProbeStep_KIND_FRONTEND]) > 0 && tried[pb.ProbeStep_KIND_ENDPOINT] < int(probe.GetEndpoints()):
+		return "the frontend fails; the cause is this node's rules, or an endpoint that was not tried"
 	case len(failed[pb.ProbeStep_KIND_FRONTEND]) > 0:
 		return "the endpoints answer, and the frontend does not; look at this node's rules"
 	}
-	return "every step works, with " + verdict.Count(tried[pb.ProbeStep_KIND_ENDPOINT], "endpoint") + " tried"
+	return fmt.Sprintf("every step works, with %d of %s tried", tried[pb.ProbeStep_KIND_ENDPOINT], verdict.Count(probe.GetEndpoints(), "endpoint"))
 }

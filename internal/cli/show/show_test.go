@@ -45,6 +45,7 @@ func TestNoControlCharacterIsPrinted(t *testing.T) {
 		"wait":       func(p Printer) error { return p.Wait(&pb.WaitRequest{Service: awkward}, time.Second, late) },
 		"wait, held": func(p Printer) error { return p.Wait(&pb.WaitRequest{}, time.Second, held) },
 		"wait, used": func(p Printer) error { return p.Wait(&pb.WaitRequest{}, time.Second, used) },
+		"history":    func(p Printer) error { return p.History(filled(&pb.HistoryResponse{}, awkward)) },
 		"explain":    func(p Printer) error { return p.Explain(awkward, filled(&pb.ExplainResponse{}, awkward)) },
 		"snapshot": func(p Printer) error {
 			_, _ = p.Out.Write([]byte(SnapshotHeading(view)))

@@ -159,24 +159,21 @@ const (
 	EndpointExplanation_VERDICT_OTHER_NODE EndpointExplanation_Verdict = 8
 	// Its slice has been deleted, and the endpoint guard only reports that.
 	EndpointExplanation_VERDICT_SLICE_DELETED EndpointExplanation_Verdict = 9
-	// The node should use it, and is not known to.
-	EndpointExplanation_VERDICT_WANTED EndpointExplanation_Verdict = 10
 )
 
 // Enum value maps for EndpointExplanation_Verdict.
 var (
 	EndpointExplanation_Verdict_name = map[int32]string{
-		0:  "VERDICT_UNSPECIFIED",
-		1:  "VERDICT_USED",
-		2:  "VERDICT_USED_WHILE_TERMINATING",
-		3:  "VERDICT_LOST_CONFLICT",
-		4:  "VERDICT_NOT_READY",
-		5:  "VERDICT_TERMINATING",
-		6:  "VERDICT_LOCAL_POLICY",
-		7:  "VERDICT_OTHER_ZONE",
-		8:  "VERDICT_OTHER_NODE",
-		9:  "VERDICT_SLICE_DELETED",
-		10: "VERDICT_WANTED",
+		0: "VERDICT_UNSPECIFIED",
+		1: "VERDICT_USED",
+		2: "VERDICT_USED_WHILE_TERMINATING",
+		3: "VERDICT_LOST_CONFLICT",
+		4: "VERDICT_NOT_READY",
+		5: "VERDICT_TERMINATING",
+		6: "VERDICT_LOCAL_POLICY",
+		7: "VERDICT_OTHER_ZONE",
+		8: "VERDICT_OTHER_NODE",
+		9: "VERDICT_SLICE_DELETED",
 	}
 	EndpointExplanation_Verdict_value = map[string]int32{
 		"VERDICT_UNSPECIFIED":            0,
@@ -189,7 +186,6 @@ var (
 		"VERDICT_OTHER_ZONE":             7,
 		"VERDICT_OTHER_NODE":             8,
 		"VERDICT_SLICE_DELETED":          9,
-		"VERDICT_WANTED":                 10,
 	}
 )
 
@@ -341,7 +337,9 @@ type ExplainResponse struct {
 	// Services left out to keep the answer small.
 	ServicesOmitted uint32 `protobuf:"varint,3,opt,name=services_omitted,json=servicesOmitted,proto3" json:"services_omitted,omitempty"`
 	// The subject is an endpoint or a pod, so the Services' other endpoints are left out.
-	OfEndpoint    bool `protobuf:"varint,4,opt,name=of_endpoint,json=ofEndpoint,proto3" json:"of_endpoint,omitempty"`
+	OfEndpoint bool `protobuf:"varint,4,opt,name=of_endpoint,json=ofEndpoint,proto3" json:"of_endpoint,omitempty"`
+	// The replica has lost the API server, so all of this may be out of date.
+	Stale         bool `protobuf:"varint,5,opt,name=stale,proto3" json:"stale,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -400,6 +398,13 @@ func (x *ExplainResponse) GetServicesOmitted() uint32 {
 func (x *ExplainResponse) GetOfEndpoint() bool {
 	if x != nil {
 		return x.OfEndpoint
+	}
+	return false
+}
+
+func (x *ExplainResponse) GetStale() bool {
+	if x != nil {
+		return x.Stale
 	}
 	return false
 }
@@ -892,7 +897,9 @@ type EndpointExplanation struct {
 	OnlyFrom []Path_Source `protobuf:"varint,5,rep,packed,name=only_from,json=onlyFrom,proto3,enum=switchyard.v1.Path_Source" json:"only_from,omitempty"`
 	Pod      string        `protobuf:"bytes,6,opt,name=pod,proto3" json:"pod,omitempty"`
 	// In an answer for the fleet, says which nodes use it if hints or a Local policy narrow that.
-	Scope         string `protobuf:"bytes,7,opt,name=scope,proto3" json:"scope,omitempty"`
+	Scope string `protobuf:"bytes,7,opt,name=scope,proto3" json:"scope,omitempty"`
+	// The verdict is what the node should do, and the node has not vouched for it.
+	Unconfirmed   bool `protobuf:"varint,8,opt,name=unconfirmed,proto3" json:"unconfirmed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -976,6 +983,13 @@ func (x *EndpointExplanation) GetScope() string {
 	return ""
 }
 
+func (x *EndpointExplanation) GetUnconfirmed() bool {
+	if x != nil {
+		return x.Unconfirmed
+	}
+	return false
+}
+
 var File_switchyard_v1_explain_proto protoreflect.FileDescriptor
 
 const file_switchyard_v1_explain_proto_rawDesc = "" +
@@ -986,13 +1000,14 @@ const file_switchyard_v1_explain_proto_rawDesc = "" +
 	"\aservice\x18\x02 \x01(\tH\x00R\aservice\x12\x1a\n" +
 	"\aaddress\x18\x03 \x01(\tH\x00R\aaddress\x12\x12\n" +
 	"\x03pod\x18\x04 \x01(\tH\x00R\x03podB\t\n" +
-	"\asubject\"\xc1\x01\n" +
+	"\asubject\"\xd7\x01\n" +
 	"\x0fExplainResponse\x126\n" +
 	"\bservices\x18\x01 \x03(\v2\x1a.switchyard.v1.ExplanationR\bservices\x12*\n" +
 	"\x05proxy\x18\x02 \x01(\x0e2\x14.switchyard.v1.ProxyR\x05proxy\x12)\n" +
 	"\x10services_omitted\x18\x03 \x01(\rR\x0fservicesOmitted\x12\x1f\n" +
 	"\vof_endpoint\x18\x04 \x01(\bR\n" +
-	"ofEndpoint\"\xf0\x03\n" +
+	"ofEndpoint\x12\x14\n" +
+	"\x05stale\x18\x05 \x01(\bR\x05stale\"\xf0\x03\n" +
 	"\vExplanation\x12\x18\n" +
 	"\aservice\x18\x01 \x01(\tR\aservice\x12\x1a\n" +
 	"\bproblems\x18\x02 \x03(\tR\bproblems\x12#\n" +
@@ -1047,7 +1062,7 @@ const file_switchyard_v1_explain_proto_rawDesc = "" +
 	"\x17OUTCOME_LOCAL_ENDPOINTS\x10\x02\x12\x13\n" +
 	"\x0fOUTCOME_DROPPED\x10\x03\x12\x14\n" +
 	"\x10OUTCOME_REJECTED\x10\x04\x12\x15\n" +
-	"\x11OUTCOME_UNTOUCHED\x10\x05\"\xb2\x04\n" +
+	"\x11OUTCOME_UNTOUCHED\x10\x05\"\xc0\x04\n" +
 	"\x13EndpointExplanation\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12D\n" +
@@ -1055,7 +1070,8 @@ const file_switchyard_v1_explain_proto_rawDesc = "" +
 	"\x04hold\x18\x04 \x01(\v2\x13.switchyard.v1.HoldR\x04hold\x127\n" +
 	"\tonly_from\x18\x05 \x03(\x0e2\x1a.switchyard.v1.Path.SourceR\bonlyFrom\x12\x10\n" +
 	"\x03pod\x18\x06 \x01(\tR\x03pod\x12\x14\n" +
-	"\x05scope\x18\a \x01(\tR\x05scope\"\x9c\x02\n" +
+	"\x05scope\x18\a \x01(\tR\x05scope\x12 \n" +
+	"\vunconfirmed\x18\b \x01(\bR\vunconfirmed\"\x88\x02\n" +
 	"\aVerdict\x12\x17\n" +
 	"\x13VERDICT_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fVERDICT_USED\x10\x01\x12\"\n" +
@@ -1066,9 +1082,7 @@ const file_switchyard_v1_explain_proto_rawDesc = "" +
 	"\x14VERDICT_LOCAL_POLICY\x10\x06\x12\x16\n" +
 	"\x12VERDICT_OTHER_ZONE\x10\a\x12\x16\n" +
 	"\x12VERDICT_OTHER_NODE\x10\b\x12\x19\n" +
-	"\x15VERDICT_SLICE_DELETED\x10\t\x12\x12\n" +
-	"\x0eVERDICT_WANTED\x10\n" +
-	"BIZGgithub.com/switchyard-proxy/switchyard/proto/switchyard/v1;switchyardv1b\x06proto3"
+	"\x15VERDICT_SLICE_DELETED\x10\tBIZGgithub.com/switchyard-proxy/switchyard/proto/switchyard/v1;switchyardv1b\x06proto3"
 
 var (
 	file_switchyard_v1_explain_proto_rawDescOnce sync.Once

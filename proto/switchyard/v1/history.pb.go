@@ -774,7 +774,9 @@ type Arrival struct {
 	Half *durationpb.Duration `protobuf:"bytes,3,opt,name=half,proto3" json:"half,omitempty"`
 	All  *durationpb.Duration `protobuf:"bytes,4,opt,name=all,proto3" json:"all,omitempty"`
 	// At most three, the slowest first.
-	Slowest       []*NodeArrival `protobuf:"bytes,5,rep,name=slowest,proto3" json:"slowest,omitempty"`
+	Slowest []*NodeArrival `protobuf:"bytes,5,rep,name=slowest,proto3" json:"slowest,omitempty"`
+	// Some replica has no record of the change, or could not be asked, so other nodes may lack it.
+	Partial       bool `protobuf:"varint,6,opt,name=partial,proto3" json:"partial,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -842,6 +844,13 @@ func (x *Arrival) GetSlowest() []*NodeArrival {
 		return x.Slowest
 	}
 	return nil
+}
+
+func (x *Arrival) GetPartial() bool {
+	if x != nil {
+		return x.Partial
+	}
+	return false
 }
 
 // How long one node took.
@@ -1091,13 +1100,14 @@ const file_switchyard_v1_history_proto_rawDesc = "" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12\x10\n" +
 	"\x03pod\x18\x03 \x01(\tR\x03pod\x128\n" +
 	"\x06before\x18\x04 \x01(\x0e2 .switchyard.v1.EndpointConditionR\x06before\x126\n" +
-	"\x05after\x18\x05 \x01(\x0e2 .switchyard.v1.EndpointConditionR\x05after\"\xcb\x01\n" +
+	"\x05after\x18\x05 \x01(\x0e2 .switchyard.v1.EndpointConditionR\x05after\"\xe5\x01\n" +
 	"\aArrival\x12\x14\n" +
 	"\x05nodes\x18\x01 \x01(\rR\x05nodes\x12\x18\n" +
 	"\apending\x18\x02 \x01(\rR\apending\x12-\n" +
 	"\x04half\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x04half\x12+\n" +
 	"\x03all\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x03all\x124\n" +
-	"\aslowest\x18\x05 \x03(\v2\x1a.switchyard.v1.NodeArrivalR\aslowest\"P\n" +
+	"\aslowest\x18\x05 \x03(\v2\x1a.switchyard.v1.NodeArrivalR\aslowest\x12\x18\n" +
+	"\apartial\x18\x06 \x01(\bR\apartial\"P\n" +
 	"\vNodeArrival\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12-\n" +
 	"\x04took\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x04took\"\x86\x01\n" +

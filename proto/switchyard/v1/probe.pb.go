@@ -33,6 +33,8 @@ const (
 	ProbeStep_KIND_ENDPOINT ProbeStep_Kind = 2
 	// A look at the iptables chain FORWARD, which the node's own connections do not pass.
 	ProbeStep_KIND_FORWARDING ProbeStep_Kind = 3
+	// A frontend that was not dialled, because it has no endpoint.
+	ProbeStep_KIND_NO_ENDPOINT ProbeStep_Kind = 4
 )
 
 // Enum value maps for ProbeStep_Kind.
@@ -42,12 +44,14 @@ var (
 		1: "KIND_FRONTEND",
 		2: "KIND_ENDPOINT",
 		3: "KIND_FORWARDING",
+		4: "KIND_NO_ENDPOINT",
 	}
 	ProbeStep_Kind_value = map[string]int32{
 		"KIND_UNSPECIFIED": 0,
 		"KIND_FRONTEND":    1,
 		"KIND_ENDPOINT":    2,
 		"KIND_FORWARDING":  3,
+		"KIND_NO_ENDPOINT": 4,
 	}
 )
 
@@ -196,9 +200,11 @@ type NodeProbe struct {
 	Error string       `protobuf:"bytes,2,opt,name=error,proto3" json:"error,omitempty"`
 	Steps []*ProbeStep `protobuf:"bytes,3,rep,name=steps,proto3" json:"steps,omitempty"`
 	// The endpoints that the node could use, dialled or not.
-	Endpoints     uint32 `protobuf:"varint,4,opt,name=endpoints,proto3" json:"endpoints,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Endpoints uint32 `protobuf:"varint,4,opt,name=endpoints,proto3" json:"endpoints,omitempty"`
+	// The frontends that were not tried.
+	FrontendsOmitted uint32 `protobuf:"varint,5,opt,name=frontends_omitted,json=frontendsOmitted,proto3" json:"frontends_omitted,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *NodeProbe) Reset() {
@@ -255,6 +261,13 @@ func (x *NodeProbe) GetSteps() []*ProbeStep {
 func (x *NodeProbe) GetEndpoints() uint32 {
 	if x != nil {
 		return x.Endpoints
+	}
+	return 0
+}
+
+func (x *NodeProbe) GetFrontendsOmitted() uint32 {
+	if x != nil {
+		return x.FrontendsOmitted
 	}
 	return 0
 }
@@ -340,22 +353,24 @@ const file_switchyard_v1_probe_proto_rawDesc = "" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12\x12\n" +
 	"\x04only\x18\x03 \x03(\tR\x04only\"?\n" +
 	"\rProbeResponse\x12.\n" +
-	"\x05nodes\x18\x01 \x03(\v2\x18.switchyard.v1.NodeProbeR\x05nodes\"\x83\x01\n" +
+	"\x05nodes\x18\x01 \x03(\v2\x18.switchyard.v1.NodeProbeR\x05nodes\"\xb0\x01\n" +
 	"\tNodeProbe\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x14\n" +
 	"\x05error\x18\x02 \x01(\tR\x05error\x12.\n" +
 	"\x05steps\x18\x03 \x03(\v2\x18.switchyard.v1.ProbeStepR\x05steps\x12\x1c\n" +
-	"\tendpoints\x18\x04 \x01(\rR\tendpoints\"\xf8\x01\n" +
+	"\tendpoints\x18\x04 \x01(\rR\tendpoints\x12+\n" +
+	"\x11frontends_omitted\x18\x05 \x01(\rR\x10frontendsOmitted\"\x8e\x02\n" +
 	"\tProbeStep\x121\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x1d.switchyard.v1.ProbeStep.KindR\x04kind\x12\x16\n" +
 	"\x06target\x18\x02 \x01(\tR\x06target\x12\x18\n" +
 	"\afailure\x18\x03 \x01(\tR\afailure\x12-\n" +
-	"\x04took\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x04took\"W\n" +
+	"\x04took\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x04took\"m\n" +
 	"\x04Kind\x12\x14\n" +
 	"\x10KIND_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rKIND_FRONTEND\x10\x01\x12\x11\n" +
 	"\rKIND_ENDPOINT\x10\x02\x12\x13\n" +
-	"\x0fKIND_FORWARDING\x10\x03BIZGgithub.com/switchyard-proxy/switchyard/proto/switchyard/v1;switchyardv1b\x06proto3"
+	"\x0fKIND_FORWARDING\x10\x03\x12\x14\n" +
+	"\x10KIND_NO_ENDPOINT\x10\x04BIZGgithub.com/switchyard-proxy/switchyard/proto/switchyard/v1;switchyardv1b\x06proto3"
 
 var (
 	file_switchyard_v1_probe_proto_rawDescOnce sync.Once

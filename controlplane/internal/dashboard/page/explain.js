@@ -35,7 +35,6 @@ export async function followExplanation(node, service) {
   show(byId("explain-title"), html("a", { href: serviceLink(service) }, service), ` on ${node}`);
   show(byId("explanation"), html("p", { class: "empty" }, "The node is reading its kernel back…"));
   dialog.showModal();
-  byId("close").focus();
   const content = await ask(`nodes/${encodeURIComponent(node)}/explain`, { service }, signal, patience).then(
     ({ data }) => data.services.map((service) => explanation(service, data.proxy)),
     ({ message }) => html("p", { class: "empty" }, `There is no explanation: ${message}`));
@@ -57,8 +56,8 @@ function explanation(service, proxy) {
     !!service.lastConfirmed && lastConfirmed(service.lastConfirmed), frontends(service));
 }
 
-const row = (address, where, ...verdict) =>
-  html("tr", null, html("td", { class: "code" }, address), html("td", { class: "quiet wide" }, where), html("td", null, verdict));
+const row = (address, verdict, ...notes) =>
+  html("tr", null, html("td", { class: "code" }, address), html("td", null, verdict), html("td", { class: "quiet wide" }, notes.filter(Boolean).join("; ")));
 
 function lastConfirmed({ time, known, changes, fields, endpoints }) {
   if (!time) return html("li", null, "No confirmation from it is on record. Below is what it should do.");
@@ -66,7 +65,7 @@ function lastConfirmed({ time, known, changes, fields, endpoints }) {
     html("p", null, `It has confirmed nothing since ${clock(time)}, and `,
       known ? `has missed ${count(changes, "change")} to this Service. This is what it last confirmed:` : "the history cannot say how the Service stood then."),
     html("table", { class: "endpoints" }, endpoints.map(({ address, node, before, after }) =>
-      row(address, node, badge(before === after ? unknown : behind, conditions[before] + (before === after ? "" : `; now ${conditions[after]}`))))),
+      row(address, badge(before === after ? unknown : behind, conditions[before]), node, before !== after && `now ${conditions[after]}`))),
     fields.map((one) => html("p", { class: "code" }, `missed: ${field(one)}`)), html("p", null, "Below is what it should do."));
 }
 
@@ -87,7 +86,7 @@ export const isUsed = ({ verdict }) => verdict.startsWith("VERDICT_USED");
 function verdictBadge(endpoint) {
   const { verdict, onlyFrom } = endpoint;
   if (onlyFrom.length > 0) return badge(inSync, `used only from ${onlyFrom.map((source) => sources[source]).join(" and ")}`);
-  if (verdict === "VERDICT_WANTED") return badge(behind, "wanted");
+  if (endpoint.unconfirmed && isUsed(endpoint)) return badge(behind, "wanted");
   return isUsed(endpoint) ? badge(inSync, words(verdict)) : badge(unknown, `left out: ${words(verdict)}`);
 }
 
@@ -101,8 +100,8 @@ function frontend(alike) {
     !!withheld && html("pre", null, withheld),
     paths.map(({ source, outcome, sourceRewritten }) =>
       html("p", { class: "quiet" }, `From ${sources[source]}: ${words(outcome)}${sourceRewritten ? ", with the source rewritten" : ""}`)),
-    html("table", { class: "endpoints" }, listed.map((endpoint) => row(endpoint.address, [endpoint.pod, endpoint.node].filter(Boolean).join(" on "),
-      verdictBadge(endpoint), [endpoint.scope, endpoint.hold && held(endpoint.hold)].filter(Boolean).map((text) => html("p", { class: "quiet" }, text))))),
+    html("table", { class: "endpoints" }, listed.map((endpoint) => row(endpoint.address, verdictBadge(endpoint),
+      [endpoint.pod, endpoint.node].filter(Boolean).join(" on "), endpoint.scope, endpoint.hold && held(endpoint.hold)))),
     endpoints.length + rest === 0 && html("p", { class: "quiet" }, "No slice has an endpoint for this port."),
     rest > 0 && html("p", { class: "quiet" }, `and ${count(rest, "more endpoint")}`));
 }

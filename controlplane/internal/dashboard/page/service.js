@@ -19,7 +19,7 @@ const polls = [
     request: () => ["explain", { service: name }],
     onAnswer({ data }) {
       linkUp();
-      render(data.services[0]);
+      render(data.services[0], data.stale ? "It may be out of date: this replica has lost the API server." : undefined);
     },
     onLoss(error) {
       render(undefined, error.status === 404 ? "There is no such Service, or it is not proxied." : "This page cannot tell how it is doing now.");

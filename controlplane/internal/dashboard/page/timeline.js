@@ -3,7 +3,7 @@
 import { html, quiet, show } from "./dom.js";
 import { clock, count, duration, millis, number, some } from "./format.js";
 import { held } from "./guard.js";
-import { badge, behind, failing, inSync, stale, updating } from "./looks.js";
+import { badge, behind, failing, inSync, stale, unknown, updating } from "./looks.js";
 import { nodeLink, serviceLink } from "./place.js";
 
 // Under churn, a node's report may be this late.
@@ -24,16 +24,17 @@ const transition = ({ before, after }) => (before === after ? `${conditions[afte
 
 function arrivalBadge(arrival, age) {
   if (!arrival) return quiet("no node had to follow");
-  const { nodes, pending, all } = arrival;
+  const { nodes, pending, all, partial } = arrival;
+  if (partial) return badge(unknown, `${count(nodes - pending, "node")} on record`);
   if (pending === 0) return badge(inSync, `${count(nodes, "node")} in ${duration(millis(all))}`);
   return badge(age < reportDelay ? updating : behind, `${number(nodes - pending)} of ${count(nodes, "node")}`);
 }
 
-function arrivalDetail({ half, pending, slowest }) {
+function arrivalDetail({ half, pending, slowest, partial }) {
   const late = slowest.filter(({ took }) => !took).map(({ node }) => node);
-  return html("p", { class: "quiet" }, !!half && `Half in ${duration(millis(half))}. `,
+  return html("p", { class: "quiet" }, partial && "A replica has no record of it. ", !!half && `Half in ${duration(millis(half))}. `,
     pending > 0 ? ["Not confirmed by ", some(nodeLinks(late), pending - late.length)]
-      : ["Slowest: ", slowest.map(({ node, took }, i) => [i > 0 && ", ", nodeLinks([node]), ` ${duration(millis(took))}`])]);
+      : slowest.length > 0 && ["Slowest: ", slowest.map(({ node, took }, i) => [i > 0 && ", ", nodeLinks([node]), ` ${duration(millis(took))}`])]);
 }
 
 function change({ service, kind, fields, endpoints, endpointCount, withoutEndpoints, arrival }, age, brief) {
