@@ -90,7 +90,7 @@ func TestQuantilesAreWithinAStep(t *testing.T) {
 func TestAFleetThatWasCutShortMeetsNoTarget(t *testing.T) {
 	cutShort := figures{allCold: {Value: 300, AtLeast: true}}
 	rows := judge((&results{Fleets: []fleetResult{{large.name, 5000, cutShort}, {large.name, 15000, cutShort}}}).byTitle())
-	if len(rows) != 5 || slices.ContainsFunc(rows, func(row []string) bool { return row[3] != "MISSED" }) {
-		t.Errorf("got %q, want five targets missed", rows)
+	if len(rows) != 7 || slices.ContainsFunc(rows, func(row []string) bool { return row[3] != "MISSED" }) {
+		t.Errorf("got %q, want seven targets missed", rows)
 	}
 }

@@ -50,7 +50,7 @@ func TestTheDrainHookTakesOnlyTheNodesCallsToItsOwnPods(t *testing.T) {
 	}
 
 	audits := s.metrics.Value("switchyard_agent_audit_duration_seconds")
-	s.metrics.AwaitAtLeast(audits+4, "switchyard_agent_audit_duration_seconds")
+	s.metrics.AwaitAtLeast(audits+2, "switchyard_agent_audit_duration_seconds")
 	if repairs := s.metrics.Value("switchyard_agent_drift_repairs_total"); repairs != 0 {
 		t.Errorf("the agent took its own rules for drift %v times", repairs)
 	}

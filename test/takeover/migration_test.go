@@ -198,7 +198,15 @@ func (m *migration) objects(owned *regexp.Regexp) []string {
 	m.t.Helper()
 	var listing string
 	for _, command := range []string{"nft list tables", "ipset list -n", "iptables-save", "ip6tables-save"} {
-		listing += m.run(command)
+		// A listing fails if the agent removes a set that it is about to name.
+		harness.Eventually(m.t, func() error {
+			words := strings.Fields(command)
+			output, err := m.node.Run(words[0], words[1:]...)
+			if err == nil {
+				listing += output
+			}
+			return err
+		})
 	}
 	if m.from == proxy.IPTablesLegacy {
 		listing += m.run("iptables-legacy-save") + m.run("ip6tables-legacy-save")

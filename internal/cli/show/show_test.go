@@ -37,7 +37,11 @@ func TestNoControlCharacterIsPrinted(t *testing.T) {
 	late := filled(&pb.WaitResponse{StragglerCount: 1}, awkward)
 	held, used := proto.CloneOf(late), proto.CloneOf(late)
 	late.Hold, late.UsedBy, late.Nodes, used.Hold, used.Nodes = nil, nil, 1, nil, 1
-	view := filled(&pb.GetSnapshotResponse{}, awkward)
+	view, history := filled(&pb.GetSnapshotResponse{}, awkward), &pb.HistoryResponse{Entries: []*pb.HistoryEntry{
+		{Kind: &pb.HistoryEntry_Change{Change: filled(&pb.ServiceChange{}, awkward)}},
+		{Kind: &pb.HistoryEntry_StateChange{StateChange: filled(&pb.StateChange{}, awkward)}},
+		{Kind: &pb.HistoryEntry_NodeEvent{NodeEvent: filled(&pb.NodeEvent{}, awkward)}},
+	}}
 	for name, verb := range map[string]func(Printer) error{
 		"status": func(p Printer) error {
 			return p.Status(filled(&pb.ListNodesResponse{}, awkward), Status{Details: true})
@@ -45,7 +49,7 @@ func TestNoControlCharacterIsPrinted(t *testing.T) {
 		"wait":       func(p Printer) error { return p.Wait(&pb.WaitRequest{Service: awkward}, time.Second, late) },
 		"wait, held": func(p Printer) error { return p.Wait(&pb.WaitRequest{}, time.Second, held) },
 		"wait, used": func(p Printer) error { return p.Wait(&pb.WaitRequest{}, time.Second, used) },
-		"history":    func(p Printer) error { return p.History(filled(&pb.HistoryResponse{}, awkward)) },
+		"history":    func(p Printer) error { return p.History(history) },
 		"explain":    func(p Printer) error { return p.Explain(awkward, filled(&pb.ExplainResponse{}, awkward)) },
 		"snapshot": func(p Printer) error {
 			_, _ = p.Out.Write([]byte(SnapshotHeading(view)))
