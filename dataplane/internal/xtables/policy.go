@@ -50,7 +50,7 @@ var (
 	dropsAll = regexp.MustCompile(`^(-m comment --comment ("(\\.|[^"\\])*"|\S+) )?-j (DROP|REJECT)\b`)
 	// The proxies' own chains accept no new connection of a pod's that keeps its source.
 	mayAccept   = regexp.MustCompile(`(^| )-[jg] `)
-	neverAccept = regexp.MustCompile(`(^| )-j (SWY-|KUBE-(FORWARD|SERVICES|EXTERNAL-SERVICES|PROXY-FIREWALL)|DROP|REJECT|LOG)`)
+	neverAccept = regexp.MustCompile(`(^| )-j (SWY|KUBE-(FORWARD|SERVICES|EXTERNAL-SERVICES|PROXY-FIREWALL)|DROP|REJECT|LOG)`)
 )
 
 // BlanketDrop returns the rule or the policy of the filter table's FORWARD chain that drops every packet,

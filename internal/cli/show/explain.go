@@ -219,7 +219,7 @@ func (p *page) path(path *pb.Path) string {
 }
 
 func (p *page) endpoints(f *pb.FrontendExplanation) {
-	if len(f.GetEndpoints()) == 0 && f.GetEndpointsOmitted() == 0 {
+	if len(f.GetEndpoints()) == 0 && f.GetEndpointsOmitted() == 0 && f.GetWithheld() == "" {
 		p.line("  no slice has an endpoint for this port's name, protocol and family")
 	}
 	var rows [][]string

@@ -102,7 +102,7 @@ function frontend(alike) {
       html("p", { class: "quiet" }, `From ${sources[source]}: ${words(outcome)}${sourceRewritten ? ", with the source rewritten" : ""}`)),
     html("table", { class: "endpoints" }, listed.map((endpoint) => row(endpoint.address, verdictBadge(endpoint),
       [endpoint.pod, endpoint.node].filter(Boolean).join(" on "), endpoint.scope, endpoint.hold && held(endpoint.hold)))),
-    endpoints.length + rest === 0 && html("p", { class: "quiet" }, "No slice has an endpoint for this port."),
+    endpoints.length + rest === 0 && !withheld && html("p", { class: "quiet" }, "No slice has an endpoint for this port."),
     rest > 0 && html("p", { class: "quiet" }, `and ${count(rest, "more endpoint")}`));
 }
 
