@@ -51,6 +51,9 @@ func TestMachinesKeepTheirEndpointsWhileEveryKubeletIsCutOff(t *testing.T) {
 		t.Fatalf("kube-proxy does not work to begin with: %+v", before)
 	}
 
+	// A query that happened to reuse an earlier flow's port would still be answered.
+	_, err := c.onHost(theirs, "conntrack -D -p udp")
+	must(t, err)
 	t.Cleanup(func() { c.onMachines("nft delete table ip cut || true", c.nodes...) })
 	c.onMachines(cutOff("kubelet", 6443), c.nodes...)
 	cut := time.Now()
