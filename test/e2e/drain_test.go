@@ -75,17 +75,17 @@ func (c *cluster) holdsDuring(what, script string) (holds []time.Duration) {
 	return holds
 }
 
-// lossDuring sends from outside to a node while a function runs. Its ten clients leave no gap of over 5 ms.
-func (c *cluster) lossDuring(node string, f func()) (sum load.Result) {
-	target, results := c.nodeTarget(node), make(chan load.Result, 10)
+// lossDuring sends from outside to a node while a function runs. Ten clients leave no gap of over 5 ms.
+func (c *cluster) lossDuring(node string, clients int, f func()) (sum load.Result) {
+	target, results := c.nodeTarget(node), make(chan load.Result, clients)
 	ctx, cancel := context.WithCancel(c.t.Context())
-	for range cap(results) {
+	for range clients {
 		go func() { results <- load.Run(ctx, target) }()
 		time.Sleep(5 * time.Millisecond)
 	}
 	f()
 	cancel()
-	for range cap(results) {
+	for range clients {
 		result := <-results
 		sum.Sent, sum.Lost = sum.Sent+result.Sent, sum.Lost+result.Lost
 	}
@@ -136,8 +136,8 @@ func TestMachinesLoseNoRequestToRollouts(t *testing.T) {
 	t.Logf("with sleep 5, a rolling update takes %s", (time.Since(began) / 3).Round(100*time.Millisecond))
 	c.setHook("null")
 	c.stopTraffic(c.nodes...)
-	usual := c.lossDuring(c.nodes[2], func() { c.run(strings.Repeat(roll, rollouts)) })
-	late := c.lossDuring(c.nodes[2], func() { c.run(rollWithLateSlices) })
+	usual := c.lossDuring(c.nodes[2], 10, func() { c.run(strings.Repeat(roll, rollouts)) })
+	late := c.lossDuring(c.nodes[2], 10, func() { c.run(rollWithLateSlices) })
 	t.Logf("with no hook, %d of %d requests were lost in %d rolling updates, and %d of %d in one with late slices", usual.Lost, usual.Sent, rollouts, late.Lost, late.Sent)
 	if usual.Lost+late.Lost == 0 {
 		t.Error("no request was lost without the hook, so the drill shows nothing")

@@ -47,7 +47,7 @@ func TestMachinesKeepTheirEndpointsWhileEveryKubeletIsCutOff(t *testing.T) {
 		kubectl -n kube-system get configmap switchyard-e2e -o 'jsonpath={.data.kube-proxy\.yaml}' |
 			sed "s|kubernetes.io/os: linux|kubernetes.io/hostname: $NODE|" | kubectl apply -f -`)
 	c.expectRules([]string{theirs}, kubeProxyRules)
-	if before := c.lossDuring(theirs, func() { time.Sleep(2 * time.Second) }); before.Lost > 0 {
+	if before := c.lossDuring(theirs, 1, func() { time.Sleep(2 * time.Second) }); before.Lost > 0 {
 		t.Fatalf("kube-proxy does not work to begin with: %+v", before)
 	}
 
@@ -63,7 +63,7 @@ func TestMachinesKeepTheirEndpointsWhileEveryKubeletIsCutOff(t *testing.T) {
 	})
 	t.Logf("every endpoint was unready %s after the cut", time.Since(cut).Round(time.Second))
 	time.Sleep(5 * time.Second)
-	result := c.lossDuring(theirs, func() {
+	result := c.lossDuring(theirs, 1, func() {
 		status, _ := c.try("switchyard status") // its exit status is 2
 		t.Log(status)
 		must(t, contains(status, "is lost, and its agent is not"))

@@ -76,7 +76,8 @@ func Run(ctx context.Context, target Target) Result {
 
 // get makes a new connection each time, since only a first packet is looked up in the rules.
 func (t Target) get() error {
-	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: timeout}
+	// A dial outlives its request, and in an outage they would use up the process's sockets.
+	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true, DialContext: (&net.Dialer{Timeout: timeout}).DialContext}, Timeout: timeout}
 	response, err := client.Get("http://" + t.HTTP.String())
 	if err != nil {
 		return err
