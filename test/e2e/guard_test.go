@@ -52,7 +52,7 @@ func TestMachinesKeepTheirEndpointsWhileEveryKubeletIsCutOff(t *testing.T) {
 	}
 
 	// A query that happened to reuse an earlier flow's port would still be answered.
-	_, err := c.onHost(theirs, "conntrack -D -p udp")
+	_, err := c.onHost(theirs, "conntrack -F")
 	must(t, err)
 	t.Cleanup(func() { c.onMachines("nft delete table ip cut || true", c.nodes...) })
 	c.onMachines(cutOff("kubelet", 6443), c.nodes...)
