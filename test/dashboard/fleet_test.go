@@ -208,7 +208,7 @@ func BenchmarkRepaint(t *testing.B) {
 	at := slices.IndexFunc(result.Metrics, func(m *performance.Metric) bool { return m.Name == "TaskDuration" })
 	t.ReportMetric(0, "ns/op")
 	t.ReportMetric(1000*result.Metrics[at].Value/float64(2*t.N), "ms/repaint")
-	const answers = `performance.getEntriesByType("resource").filter(e => e.name.includes("/overview") && e.encodedBodySize)`
+	const answers = `performance.getEntriesByType("resource").filter(e => e.name.includes("/overview?") && e.encodedBodySize)`
 	t.ReportMetric(evaluate[float64](b, answers+"[0].encodedBodySize"), "B/first")
 	t.ReportMetric(evaluate[float64](b, answers+".at(-1).encodedBodySize"), "B/update")
 }
